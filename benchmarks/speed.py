@@ -1,0 +1,130 @@
+"""
+Steady steps per second of whole training runs, beside SB3's DQN. Run it on an idle machine:
+
+    python benchmarks/speed.py pong cartpole acrobot --csv speed.csv
+
+Every agent gets the same hyperparameters and number of updates, a process of its own, and its turn in each repeat.
+"""
+
+import argparse
+import csv
+import json
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any, NamedTuple
+
+
+class Workload(NamedTuple):
+    env_id: str
+    steps: int  # timed, after a warm-up
+    hyperparams: dict[str, Any]
+    n_envs: int = 1
+    tiny: bool = False
+
+
+PONG = "PongNoFrameskip-v4"
+WORKLOADS = {
+    "pong": Workload(PONG, 600, {}),
+    "pong-tiny": Workload(PONG, 1600, {}, tiny=True),
+    "pong-8-envs": Workload(PONG, 640, {"train_freq": 1, "gradient_steps": 2}, n_envs=8),
+    "cartpole": Workload("CartPole-v1", 8000, {}),
+    "acrobot": Workload("Acrobot-v1", 1200, {"batch_size": 128, "train_freq": 1, "policy_kwargs": {"net_arch": [256, 256]}}),
+}
+COMMON = {
+    "learning_rate": 1e-4,
+    "buffer_size": 20_000,
+    "learning_starts": 200,
+    "batch_size": 32,
+    "train_freq": 4,
+    "target_update_interval": 1000,
+    "exploration_initial_eps": 0.05,  # as late in a run, when nearly every step needs the network
+    "exploration_final_eps": 0.05,
+}
+WARM_UP = 320  # steps, of which those past learning_starts let libraries compile and allocate
+AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", "dqv+priorities", "qrdqn", "sbx")
+
+
+def make_agent(agent: str, workload: Workload, device: str) -> Any:
+    import sb3_contrib
+    import stable_baselines3 as sb3
+    from stable_baselines3.common import env_util, vec_env
+
+    import sb3_dqv
+    from sb3_dqv.algorithms import ALGORITHMS
+    from sb3_dqv.networks import TinyCNN
+
+    name, _, priorities = agent.partition("+")
+    kwargs = {**COMMON, **workload.hyperparams, **({"prioritized_replay": True} if priorities else {})}
+    if workload.env_id != PONG:
+        policy, env = "MlpPolicy", env_util.make_vec_env(workload.env_id, workload.n_envs, seed=0)
+    elif name in ALGORITHMS:
+        policy, env = "CnnPolicy", sb3_dqv.make_atari_env(PONG, workload.n_envs, seed=0)
+    else:  # what SB3's documentation tells its users to write
+        policy, env = "CnnPolicy", vec_env.VecFrameStack(env_util.make_atari_env(PONG, workload.n_envs, seed=0), 4)
+    if workload.tiny:
+        theirs = {"features_extractor_class": TinyCNN, "net_arch": []}
+        kwargs["policy_kwargs"] = {"architecture": "tiny"} if name in ALGORITHMS else theirs
+    if name == "sbx":
+        import sbx
+
+        if "policy_kwargs" in kwargs or policy == "MlpPolicy":
+            kwargs["policy_kwargs"] = {"net_arch": kwargs.get("policy_kwargs", {}).get("net_arch", [64, 64])}
+        return sbx.DQN(policy, env, seed=0, **kwargs)
+    return {**ALGORITHMS, "dqn": sb3.DQN, "qrdqn": sb3_contrib.QRDQN}[name](policy, env, seed=0, device=device, **kwargs)
+
+
+def time_one_run(agent: str, workload: Workload, device: str, scale: float) -> dict[str, float]:
+    import torch as th
+    from stable_baselines3.common.callbacks import BaseCallback
+
+    marks = []
+
+    class Stopwatch(BaseCallback):
+        def _on_step(self) -> bool:
+            if self.num_timesteps in (WARM_UP, WARM_UP + steps):
+                if th.cuda.is_initialized():
+                    th.cuda.synchronize()
+                marks.append((time.perf_counter(), self.model._n_updates))
+            return True
+
+    steps = int(workload.steps * scale) // 8 * 8
+    make_agent(agent, workload, device).learn(WARM_UP + steps, Stopwatch())
+    (start, updates_before), (end, updates_after) = marks
+    return {"steps_per_second": steps / (end - start), "updates": updates_after - updates_before}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--agents", nargs="+", choices=AGENTS, default=AGENTS[:4], help="the first is the baseline")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the timed steps; use 20 on a GPU")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--csv", help="append every run to this file")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        print(json.dumps(time_one_run(args.agents[0], WORKLOADS[args.workloads[0]], args.device, args.scale)))
+        return
+    for workload in args.workloads:
+        runs: dict[str, list[dict[str, float]]] = {agent: [] for agent in args.agents}
+        for _ in range(args.repeats):
+            for agent in args.agents:
+                options = ["--agents", agent, "--device", args.device, "--scale", str(args.scale), "--worker"]
+                output = subprocess.check_output([sys.executable, __file__, workload, *options], text=True)
+                runs[agent].append(json.loads(output.splitlines()[-1]))
+        assert len({run["updates"] for results in runs.values() for run in results}) == 1, "unequal numbers of updates"
+        speeds = {agent: [round(run["steps_per_second"], 1) for run in results] for agent, results in runs.items()}
+        for agent, values in speeds.items():
+            ratio = statistics.median(values) / statistics.median(speeds[args.agents[0]])
+            print(f"{workload:12} {agent:15} {statistics.median(values):8.0f} steps/s {ratio:5.2f}×  {values}", flush=True)
+            if args.csv:
+                with open(args.csv, "a", newline="") as file:
+                    header = [] if file.tell() else [("workload", "agent", "device", "steps_per_second")]
+                    csv.writer(file).writerows([*header, *((workload, agent, args.device, value) for value in values)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""The Q and V networks, and the six ways in which the paper arranges them (section VI)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import nn
+
+SHARED_CONVOLUTIONS = {"dueling-1st": 1, "dueling-2nd": 2, "dueling-3rd": 3}
+ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, "tiny")
+
+
+class ConvStack(BaseFeaturesExtractor):
+    """
+    Given convolutions, followed by a dense layer of its own.
+
+    :param observation_space: Channel-first images
+    :param convolutions: The convolutions and their activations, which another network may share
+    :param features_dim: Width of the dense layer
+    """
+
+    def __init__(self, observation_space: spaces.Space, convolutions: list[nn.Module], features_dim: int) -> None:
+        super().__init__(observation_space, features_dim)
+        self.cnn = nn.Sequential(*convolutions, nn.Flatten())
+        with th.no_grad():
+            n_flatten = self.cnn(th.zeros(1, *(observation_space.shape or ()))).shape[1]
+        self.linear = nn.Sequential(nn.Linear(n_flatten, features_dim), nn.ReLU())
+
+    def forward(self, observations: th.Tensor) -> th.Tensor:
+        return self.linear(self.cnn(observations))
+
+
+class TinyCNN(ConvStack):
+    """The paper's Tiny-DQV: Nature's convolutions with 8, 16 and 16 channels, then 128 units."""
+
+    def __init__(self, observation_space: spaces.Space, features_dim: int = 128, normalized_image: bool = False) -> None:
+        if not is_image_space(observation_space, normalized_image=normalized_image):
+            raise ValueError(f"The architecture 'tiny' needs images, not {observation_space}.")
+        assert observation_space.shape is not None
+        layers = [
+            *(nn.Conv2d(observation_space.shape[0], 8, kernel_size=8, stride=4), nn.ReLU()),
+            *(nn.Conv2d(8, 16, kernel_size=4, stride=2), nn.ReLU()),
+            *(nn.Conv2d(16, 16, kernel_size=3), nn.ReLU()),
+        ]
+        super().__init__(observation_space, layers, features_dim)
+
+
+def make_preprocessor(space: spaces.Space, normalize_images: bool) -> Callable[[Any], Any]:
+    """SB3's ``preprocess_obs`` with the space inspected once, not at every call, and with any first category."""
+    if isinstance(space, spaces.Dict):
+        parts = {key: make_preprocessor(entry, normalize_images) for key, entry in space.items()}
+        return lambda obs: {key: parts[key](entry) for key, entry in obs.items()}
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        start = th.tensor(space.start, dtype=th.long)
+        return lambda obs: preprocess_obs(obs.long() - start.to(obs.device), space)
+    if normalize_images and is_image_space(space):
+        return lambda obs: obs.to(th.float32, copy=True).div_(255.0)
+    return lambda obs: obs.float()
+
+
+class ValueNetwork(BasePolicy):
+    """
+    Maps observations to values: shape (batch, n_actions) for Q, and (batch, 1) for V.
+
+    :param observation_space: Observation space
+    :param action_space: Action space
+    :param features_extractor: First part of the network
+    :param head: The dense layers that follow it
+    :param normalize_images: Divide images by 255
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        features_extractor: BaseFeaturesExtractor,
+        head: nn.Sequential,
+        normalize_images: bool = True,
+    ) -> None:
+        super().__init__(
+            observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
+        )
+        self.head = head
+
+    def forward(self, obs: PyTorchObs) -> th.Tensor:
+        return self.from_inputs(make_preprocessor(self.observation_space, self.normalize_images)(obs))
+
+    def from_inputs(self, inputs: PyTorchObs) -> th.Tensor:
+        """The values of observations that are already preprocessed."""
+        return self.head(self.features_extractor(inputs))
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        return self(observation).argmax(dim=1) + int(self.action_space.start)  # type: ignore[attr-defined]
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return {**super()._get_constructor_parameters(), "features_extractor": self.features_extractor, "head": self.head}
+
+
+_PLAIN_MODULES = {
+    *(ValueNetwork, ConvStack, TinyCNN, NatureCNN, CombinedExtractor, FlattenExtractor),
+    *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Conv2d, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh),
+}
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def is_plain(network: nn.Module) -> bool:
+    """True if a network is known to have no mode, no randomness, no hooks and no side effects, and takes any layout."""
+    return all(type(module) in _PLAIN_MODULES and not has_hooks(module) for module in network.modules())
+
+
+def speed_up(network: nn.Module) -> None:
+    """Give a plain network channels-last weights and in-place ReLUs. Its results stay the same within rounding."""
+    if is_plain(network):
+        network.to(memory_format=th.channels_last)  # type: ignore[call-overload]
+        for module in network.modules():
+            if isinstance(module, nn.ReLU):
+                module.inplace = True
+
+
+def he_initialize(network: nn.Module) -> None:
+    """He's initialisation for every hidden layer. The output layer stays small, so that values start near zero."""
+    layers = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+    for layer in layers[:-1]:
+        nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)

@@ -1,0 +1,279 @@
+"""The replay buffer of all three algorithms."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
+
+from sb3_dqv import settings
+from sb3_dqv.errors import check_version
+from sb3_dqv.replay.memory import require_memory
+from sb3_dqv.replay.priorities import Priorities
+from sb3_dqv.replay.stores import ArrayStore, FrameStore, grow, holds_frames, plain_bytes
+
+BUFFER_FORMAT = 1
+PROJECTION_INTERVAL = 1000  # transitions between two projections of the compressed size
+COLUMNS = ("actions", "rewards", "dones", "timeouts", "continues", "usable", "next_masks")
+
+
+class Samples(ReplayBufferSamples):
+    """SB3's samples, with what priorities and masks add as attributes."""
+
+    slots: np.ndarray | None = None
+    weights: th.Tensor | None = None
+    next_masks: th.Tensor | None = None
+
+
+class DictSamples(Samples, DictReplayBufferSamples):  # type: ignore[misc]
+    """The same for Dict observations."""
+
+
+class FrameReplayBuffer(ReplayBuffer):
+    """
+    A replay buffer that keeps each image frame once, compressed without loss, and all else in plain arrays.
+
+    It takes any observation space that SB3 does, and also serves as ``replay_buffer_class`` of SB3's DQN and QR-DQN.
+
+    :param buffer_size: Capacity in transitions, over all environments
+    :param observation_space: Observation space
+    :param action_space: Action space
+    :param device: Where samples go
+    :param n_envs: Number of parallel environments
+    :param optimize_memory_usage: Has no effect: frames are always shared
+    :param handle_timeout_termination: Bootstrap after a time limit
+    :param n_steps: Length of the returns. They end early at an episode's end, a reset, or the newest transition.
+    :param gamma: Discount of n-step returns
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+    ) -> None:
+        n_rows = max(settings.count("buffer_size", buffer_size) // n_envs, 1)
+        # ReplayBuffer's own constructor would allocate every image in full.
+        BaseBuffer.__init__(self, n_rows, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps = settings.count("n_steps", n_steps)
+        self.gamma = settings.real("gamma", gamma)
+        self.rng = np.random.default_rng(np.random.randint(2**31))
+        self.priorities: Priorities | None = None
+        self.beta = 1.0
+        self.channels_last = False
+        self._n_added = self._n_unusable = 0
+
+        self._row_bytes = n_envs * (18 + sum(2 * plain_bytes(s) for s in self._spaces().values() if not holds_frames(s)))
+        require_memory(n_rows * n_envs, n_rows * self._row_bytes)
+        self._stores = self._make_stores()
+        self.actions = np.zeros((n_rows, n_envs, self.action_dim), self._maybe_cast_dtype(action_space.dtype))
+        self.rewards = np.zeros((n_rows, n_envs), np.float32)
+        self.dones = np.zeros((n_rows, n_envs), bool)
+        self.timeouts = np.zeros((n_rows, n_envs), bool)
+        self.continues = np.zeros((n_rows, n_envs), bool)  # may a return run on into the next row?
+        self.usable = np.zeros((n_rows, n_envs), bool)
+        self.next_masks: np.ndarray | None = None
+
+    def _spaces(self) -> dict[Any, spaces.Space]:
+        space = self.observation_space
+        return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+
+    def _make_stores(self) -> dict[Any, ArrayStore | FrameStore]:
+        return {
+            key: (FrameStore if holds_frames(space) else ArrayStore)(space, self.buffer_size, self.n_envs)
+            for key, space in self._spaces().items()
+        }
+
+    def _arrays(self, name: str) -> Any:
+        arrays = {key: getattr(store, name) for key, store in self._stores.items() if isinstance(store, ArrayStore)}
+        if not arrays:
+            raise AttributeError(f"Images are stored compressed, so there is no array `{name}`. Use sample().")
+        return arrays.get(None, arrays)
+
+    observations = property(lambda self: self._arrays("observations"))  # type: ignore[assignment]
+    next_observations = property(lambda self: self._arrays("next_observations"))  # type: ignore[assignment]
+
+    @property
+    def n_usable(self) -> int:
+        """The number of transitions that can be sampled."""
+        return self.size() * self.n_envs - self._n_unusable
+
+    def prioritize(self, alpha: float | None) -> None:
+        """Sample in proportion to |TD error| ** alpha from now on, or uniformly if ``alpha`` is None."""
+        if alpha is None:
+            self.priorities = None
+        elif self.priorities is None or self.priorities.alpha != alpha:
+            self.priorities = Priorities(self.buffer_size * self.n_envs, alpha)
+            self._fill_priorities(self.usable[: self.size()].reshape(-1))
+
+    def _fill_priorities(self, values: np.ndarray) -> None:
+        assert self.priorities is not None
+        for start in range(0, len(values), 10_000):  # in pieces, as the tree copies 32 values for each
+            piece = values[start : start + 10_000]
+            self.priorities.tree.set(np.arange(start, start + len(piece)), piece)
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+        next_masks: np.ndarray | None = None,
+    ) -> None:
+        """
+        Store one step of every environment.
+
+        :param next_masks: Legal actions in the next states. A row without any means that they are unknown,
+            and that transition is never sampled.
+        """
+        row, goes_on = self.pos, ~self.dones[self.pos - 1]
+        for key, store in self._stores.items():
+            goes_on &= store.add(row, obs, next_obs) if key is None else store.add(row, obs[key], next_obs[key])
+        self.actions[row] = np.asarray(action).reshape(self.n_envs, self.action_dim)
+        self.rewards[row] = reward
+        self.dones[row] = done
+        if self.handle_timeout_termination:
+            self.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+        if next_masks is None and self.next_masks is None:
+            self.usable[row] = True
+        else:
+            self._add_masks(row, next_masks)
+            goes_on &= self.usable[row]
+        # Until now the newest row said whether it may be continued at all; see cut().
+        self.continues[row - 1] &= goes_on
+        self.continues[row] = True
+        if self.priorities is not None:
+            self.priorities.add(np.arange(row * self.n_envs, (row + 1) * self.n_envs), self.usable[row])
+        self.pos = (row + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+        self._n_added += self.n_envs
+        if not self.full and self._n_added % PROJECTION_INTERVAL < self.n_envs:
+            self._project_memory()
+
+    def _add_masks(self, row: int, masks: np.ndarray | None) -> None:
+        if self.next_masks is None:
+            assert masks is not None
+            require_memory(self.buffer_size * self.n_envs, self.buffer_size * (self._row_bytes + masks.size))
+            self.next_masks = np.zeros((self.buffer_size, *masks.shape), bool)
+            self.next_masks[: self.size()] = True
+        if self.full:
+            self._n_unusable -= int((~self.usable[row]).sum())
+        self.next_masks[row] = True if masks is None else masks
+        self.usable[row] = self.next_masks[row].any(axis=1)
+        self._n_unusable += int((~self.usable[row]).sum())
+
+    def _project_memory(self) -> None:
+        compressed = sum(store.compressed_bytes for store in self._stores.values())
+        if compressed:
+            per_row = self._row_bytes + compressed / self._n_added * self.n_envs
+            require_memory(self.buffer_size * self.n_envs, self.buffer_size * per_row, held=self.pos * per_row)
+
+    def cut(self) -> None:
+        """End every return at the newest transition, because the environments are about to be reset."""
+        self.continues[self.pos - 1] = False
+
+    def reset(self) -> None:
+        super().reset()
+        self._stores = self._make_stores()
+        self._n_added = self._n_unusable = 0
+        if self.priorities is not None:
+            self.priorities = Priorities(self.buffer_size * self.n_envs, self.priorities.alpha)
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Samples:
+        """
+        Draw transitions with replacement.
+
+        :param batch_size: How many
+        :param env: Normalises observations and rewards, if given
+        """
+        if self.n_usable == 0:
+            raise ValueError("The replay buffer holds no transition to sample.")
+        if self.priorities is not None:
+            slots, weights = self.priorities.draw(batch_size, self.n_usable, self.beta, self.rng)
+            samples = self.take(slots, env)
+            samples.weights = self._tensor(weights[:, None])
+            return samples
+        n_slots = self.size() * self.n_envs
+        slots = self.rng.integers(n_slots, size=batch_size)
+        while self._n_unusable and (rejected := ~self.usable.take(slots)).any():
+            slots[rejected] = self.rng.integers(n_slots, size=rejected.sum())
+        return self.take(slots, env)
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Samples:
+        return self.take(batch_inds * self.n_envs + self.rng.integers(self.n_envs, size=len(batch_inds)), env)
+
+    def take(self, slots: np.ndarray, env: VecNormalize | None = None) -> Samples:
+        """The transitions that start in the given slots, each ``row * n_envs + env``."""
+        if self.n_steps == 1:
+            last, rewards, discounts = slots, self._normalize_reward(self.rewards.take(slots)[:, None], env), None
+        else:
+            last, rewards, discounts = self._returns(slots, env)
+        pairs = {key: store.take(slots, last, self.channels_last) for key, store in self._stores.items()}
+        obs, next_obs = pairs[None] if None in pairs else ({key: pair[i] for key, pair in pairs.items()} for i in (0, 1))
+        terminal = self.dones.take(last) & ~self.timeouts.take(last)
+        samples = (Samples if None in pairs else DictSamples)(
+            observations=self._tensor(self._normalize_obs(obs, env)),
+            actions=self._tensor(self.actions.reshape(-1, self.action_dim).take(slots, axis=0)),
+            next_observations=self._tensor(self._normalize_obs(next_obs, env)),
+            dones=self._tensor(terminal.astype(np.float32)[:, None]),
+            rewards=self._tensor(rewards),
+            discounts=None if discounts is None else self._tensor(discounts),
+        )
+        samples.slots = slots
+        if self.next_masks is not None:
+            samples.next_masks = self._tensor(self.next_masks.reshape(-1, self.next_masks.shape[2])[last])
+        return samples
+
+    def _returns(self, slots: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The last slot, the return and the discount of each n-step transition."""
+        steps = np.arange(self.n_steps)
+        window = (slots[:, None] + steps * self.n_envs) % self.rewards.size  # (batch, n_steps)
+        goes_on = self.continues.take(window) & (window // self.n_envs != (self.pos - 1) % self.buffer_size)
+        goes_on[:, -1] = False
+        n_further = goes_on.argmin(axis=1)[:, None]
+        rewards = self._normalize_reward(self.rewards.take(window), env)
+        returns = np.where(steps <= n_further, rewards * self.gamma**steps, 0).sum(axis=1, keepdims=True)
+        last = (slots + n_further[:, 0] * self.n_envs) % self.rewards.size
+        return last, returns.astype(np.float32), (self.gamma ** (n_further + 1)).astype(np.float32)
+
+    def _tensor(self, array: Any) -> Any:
+        if isinstance(array, dict):
+            return {key: self._tensor(entry) for key, entry in array.items()}
+        # Images travel as bytes, and no copy to a device waits for it.
+        tensor = th.from_numpy(array)
+        return tensor if self.device.type == "cpu" else tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**self.__dict__, "format_version": BUFFER_FORMAT, "channels_last": False}
+        state.update({name: state[name][: self.size()] for name in COLUMNS if state[name] is not None})
+        state["_stores"] = {key: store.state(self.size()) for key, store in self._stores.items()}
+        if self.priorities is not None:
+            leaves = self.priorities.tree.leaves[: self.size() * self.n_envs]
+            state["priorities"] = (self.priorities.alpha, self.priorities.highest, leaves)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version("The replay buffer", state["format_version"], BUFFER_FORMAT)
+        self.__dict__.update(state)
+        self.__dict__.update({name: grow(state[name], self.buffer_size) for name in COLUMNS if state[name] is not None})
+        self._stores = self._make_stores()
+        for key, store in self._stores.items():
+            store.restore(state["_stores"][key])
+        if state["priorities"] is not None:
+            alpha, highest, leaves = state["priorities"]
+            self.priorities = Priorities(self.buffer_size * self.n_envs, alpha)
+            self.priorities.highest = highest
+            self._fill_priorities(leaves)

@@ -1,0 +1,109 @@
+"""Reading hyperparameters as people write them, and refusing those that are out of range."""
+
+import contextlib
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import LinearSchedule
+
+Parser = Callable[[str, Any], Any]
+
+
+def _as_float(value: Any) -> float:
+    """NaN, which fails every range, for what is not a number. YAML reads ``1e5`` as text."""
+    if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError):
+            return float(value)
+    return math.nan
+
+
+def count(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+    """A whole number from ``low`` to ``high``."""
+    number = _as_float(value)
+    if not (low <= number <= high and number.is_integer()):
+        allowed = f">= {low}" if high == math.inf else f"in [{low}, {high}]"
+        raise ValueError(f"{name} must be a whole number {allowed}, not {value!r}.")
+    return int(number)
+
+
+def real(name: str, value: Any, low: float = 0, high: float = 1) -> float:
+    """A finite number from ``low`` to ``high``."""
+    number = _as_float(value)
+    if not (low <= number <= high and math.isfinite(number)):
+        allowed = f">= {low}" if high == math.inf else f"in [{low}, {high}]"
+        raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")
+    return number
+
+
+def rate(name: str, value: Any) -> float | Schedule:
+    """A learning rate: a number, a schedule, or the zoo's ``lin_1e-3``."""
+    if callable(value):
+        real(f"{name} at the start of its schedule", float(value(1.0)), high=math.inf)
+        return value
+    if isinstance(value, str) and value.startswith("lin_"):
+        return LinearSchedule(real(name, value.removeprefix("lin_"), high=math.inf), 0.0, 1.0)
+    return real(name, value, high=math.inf)
+
+
+def choice(name: str, value: Any, options: Iterable[Any]) -> Any:
+    """One of ``options``."""
+    options = list(options)
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+    return value
+
+
+def unknown(kind: str, name: Any, known: Iterable[str]) -> ValueError:
+    """The error for a misspelt name, with the nearest known one."""
+    by_lower_case = {option.lower(): option for option in known}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0)
+    hint = f" The nearest match is {by_lower_case[nearest[0]]!r}." if nearest else ""
+    return ValueError(f"Unknown {kind} {name!r}.{hint}")
+
+
+def _train_freq(name: str, value: Any) -> TrainFreq:
+    frequency, unit = value if isinstance(value, tuple | list) and len(value) == 2 else (value, "step")
+    unit = choice(f"The unit of {name}", getattr(unit, "value", unit), ("step", "episode"))
+    return TrainFreq(count(name, frequency), TrainFrequencyUnit(unit))
+
+
+def _gradient_norm(name: str, value: Any) -> float:
+    number = math.inf if value is None else _as_float(value)
+    if not number > 0:
+        raise ValueError(f"{name} must be a number > 0, or None for no clipping, not {value!r}.")
+    return number
+
+
+def _optional(parser: Parser) -> Parser:
+    return lambda name, value: None if value is None else parser(name, value)
+
+
+PARSERS: dict[str, Parser] = {
+    "learning_rate": rate,
+    "v_learning_rate": _optional(rate),
+    "buffer_size": count,
+    "learning_starts": partial(count, low=0),
+    "batch_size": count,
+    "tau": real,
+    "gamma": real,
+    "train_freq": _train_freq,
+    "gradient_steps": partial(count, low=-1),
+    "n_steps": count,
+    "target_update_interval": count,
+    "exploration_fraction": partial(real, high=math.inf),
+    "exploration_steps": _optional(partial(count, low=0)),
+    "exploration_initial_eps": real,
+    "exploration_final_eps": real,
+    "max_grad_norm": _gradient_norm,
+    "loss": partial(choice, options=("huber", "mse")),
+    "prioritized_replay": partial(choice, options=(False, True)),
+    "priority_alpha": real,
+    "priority_beta": real,
+    "stats_window_size": count,
+    "seed": _optional(partial(count, low=0, high=2**32 - 1)),
+}

@@ -1,0 +1,35 @@
+"""The global random generators, which belong to the user's program as much as to us."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch as th
+
+
+def global_streams() -> dict[str, Any]:
+    """The generators that dropout, custom buffers and some environments draw from."""
+    streams = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": th.get_rng_state().numpy()}
+    if th.cuda.is_initialized():
+        streams["cuda"] = th.cuda.get_rng_state().numpy()
+    return streams
+
+
+def set_global_streams(streams: dict[str, Any]) -> None:
+    random.setstate(streams["python"])
+    np.random.set_state(streams["numpy"])
+    th.set_rng_state(th.tensor(streams["torch"]))
+    if "cuda" in streams and th.cuda.is_initialized():
+        th.cuda.set_rng_state(th.tensor(streams["cuda"]))
+
+
+@contextlib.contextmanager
+def untouched_global_streams() -> Iterator[None]:
+    """Leave Python's, NumPy's and PyTorch's global generators as they were before the block."""
+    streams = global_streams()
+    try:
+        yield
+    finally:
+        set_global_streams(streams)

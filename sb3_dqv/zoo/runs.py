@@ -1,0 +1,75 @@
+"""Reading the zoo's run folders."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_sb3 import EnvironmentName
+from rl_zoo3.utils import ALGOS
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import load_from_pkl
+
+from sb3_dqv.algorithms import ALGORITHMS
+from sb3_dqv.algorithms.storage import read_model_header
+
+
+def read_saved(file: Path) -> dict[str, Any]:
+    """A run's ``config.yml`` or ``args.yml``, which the zoo writes with Python tags. Empty if there is none."""
+    return dict(yaml.unsafe_load(file.read_bytes())) if file.is_file() else {}
+
+
+def saved_arguments(params_folder: Path) -> dict[str, Any]:
+    return read_saved(params_folder / "args.yml")
+
+
+def _algorithm_of(model_file: Path) -> type[BaseAlgorithm]:
+    """The class that can play a lone model file, judged by its policy's module."""
+    header = read_model_header(model_file)
+    if "algorithm" in header:
+        return ALGORITHMS[header["algorithm"].lower()]
+    module = header.get("policy_class", {}).get("__module__", "")
+    for name, pattern in (("qrdqn", r"\.qrdqn\."), ("dqn", r"\.dqn\."), ("ppo_lstm", "recurrent"), ("ppo", r"\.common\.")):
+        if re.search(pattern, module):  # A2C and TRPO have PPO's policy
+            return ALGOS[name]
+    raise ValueError(f"Cannot tell which algorithm made {model_file}. Name it with --algo.")
+
+
+@dataclass
+class SavedAgent:
+    """A model file, and what its run's folder says of it, if it lies in one."""
+
+    model_file: Path
+    algo: str | None = None
+    env_id: str | None = None
+    env_kwargs: dict[str, Any] | None = None
+    normalization: Path | None = None
+
+    @classmethod
+    def find(cls, path: Path) -> "SavedAgent":
+        """From a run's folder, or from a model file with or without ``.zip``."""
+        if not path.exists() and not (path := Path(f"{path}.zip")).exists():
+            raise FileNotFoundError(f"There is no run folder or model file {str(path).removesuffix('.zip')}.")
+        found = list((path if path.is_dir() else path.parent).glob("*/args.yml"))
+        if len(found) != 1:
+            if path.is_dir():
+                raise ValueError(f"{path} is not the folder of one zoo run, such as logs/dqv/PongNoFrameskip-v4_1.")
+            return cls(path)
+        params = found[0].parent
+        arguments, config = saved_arguments(params), read_saved(params / "config.yml")
+        return cls(
+            path / f"{EnvironmentName(arguments['env'])}.zip" if path.is_dir() else path,
+            arguments["algo"],
+            arguments["env"],
+            arguments.get("env_kwargs") or config.get("env_kwargs"),
+            params / "vecnormalize.pkl" if config.get("normalize") else None,
+        )
+
+    def load(self, device: str = "auto") -> BaseAlgorithm:
+        read_model_header(self.model_file)
+        algorithm = {**ALGOS, **ALGORITHMS}[self.algo] if self.algo else _algorithm_of(self.model_file)
+        model = algorithm.load(self.model_file, device=device, custom_objects={"buffer_size": 1})
+        if self.normalization is not None:
+            model._vec_normalize_env = load_from_pkl(self.normalization)
+        return model
