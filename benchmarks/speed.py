@@ -43,7 +43,7 @@ COMMON = {
     "exploration_final_eps": 0.05,
 }
 WARM_UP = 320  # steps, of which those past learning_starts let libraries compile and allocate
-AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", "dqv+priorities", "qrdqn", "sbx")
+AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", "dqv+priorities", "dqv+callback", "qrdqn", "sbx")
 
 
 def make_agent(agent: str, workload: Workload, device: str) -> Any:
@@ -55,8 +55,8 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
     from sb3_dqv.algorithms import ALGORITHMS
     from sb3_dqv.networks import TinyCNN
 
-    name, _, priorities = agent.partition("+")
-    kwargs = {**COMMON, **workload.hyperparams, **({"prioritized_replay": True} if priorities else {})}
+    name, _, extra = agent.partition("+")
+    kwargs = {**COMMON, **workload.hyperparams, **({"prioritized_replay": True} if extra == "priorities" else {})}
     if workload.env_id != PONG:
         policy, env = "MlpPolicy", env_util.make_vec_env(workload.env_id, workload.n_envs, seed=0)
     elif name in ALGORITHMS:
@@ -77,22 +77,15 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
 
 def time_one_run(agent: str, workload: Workload, device: str, scale: float) -> dict[str, float]:
     import torch as th
-    from stable_baselines3.common.callbacks import BaseCallback
 
-    marks = []
-
-    class Stopwatch(BaseCallback):
-        def _on_step(self) -> bool:
-            if self.num_timesteps in (WARM_UP, WARM_UP + steps):
-                if th.cuda.is_initialized():
-                    th.cuda.synchronize()
-                marks.append((time.perf_counter(), self.model._n_updates))
-            return True
-
-    steps = int(workload.steps * scale) // 8 * 8
-    make_agent(agent, workload, device).learn(WARM_UP + steps, Stopwatch())
-    (start, updates_before), (end, updates_after) = marks
-    return {"steps_per_second": steps / (end - start), "updates": updates_after - updates_before}
+    model = make_agent(agent, workload, device).learn(WARM_UP)
+    steps, updates_before = int(workload.steps * scale) // 8 * 8, model._n_updates
+    callback = (lambda _locals, _globals: True) if agent.endswith("+callback") else None
+    start = time.perf_counter()
+    model.learn(steps, callback, reset_num_timesteps=False)
+    if th.cuda.is_initialized():
+        th.cuda.synchronize()
+    return {"steps_per_second": steps / (time.perf_counter() - start), "updates": model._n_updates - updates_before}
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def make_preprocessor(space: spaces.Space, normalize_images: bool) -> Callable[[
         start = th.tensor(space.start, dtype=th.long)
         return lambda obs: preprocess_obs(obs.long() - start.to(obs.device), space)
     if normalize_images and is_image_space(space):
-        return lambda obs: obs.to(th.float32, copy=True).div_(255.0)
+        return lambda obs: obs.to(th.float32, copy=True).mul_(1 / 255)
     return lambda obs: obs.float()
 
 

@@ -86,6 +86,7 @@ def _optional(parser: Parser) -> Parser:
 PARSERS: dict[str, Parser] = {
     "learning_rate": rate,
     "v_learning_rate": _optional(rate),
+    "lr_final_fraction": real,
     "buffer_size": count,
     "learning_starts": partial(count, low=0),
     "batch_size": count,

@@ -36,8 +36,7 @@ def _estimates(model: Any, obs: Any) -> tuple[np.ndarray, np.ndarray]:
     tensor = policy.obs_to_tensor(obs)[0]
     with th.no_grad():
         q = policy.quantile_net(tensor).mean(dim=1) if hasattr(policy, "quantile_net") else policy.q_net(tensor)
-        v = policy.v_net(tensor)[:, 0] if hasattr(policy, "v_net") else th.full((len(q),), math.nan)
-    return q.cpu().numpy(), v.cpu().numpy()
+    return q.cpu().numpy(), model.state_values(obs) if hasattr(model, "state_values") else np.full(len(q), math.nan)
 
 
 @contextlib.contextmanager
@@ -112,6 +111,8 @@ class ValueBiasCallback(BaseCallback):
     :param log_path: A CSV file to append the measurements to. In the zoo, ``value_bias.csv`` in the run's folder.
     :param n_final_episodes: Episodes in the measurement of the finished agent. Default: ``n_episodes``.
     """
+
+    leaves_v_alone = True
 
     def __init__(
         self,

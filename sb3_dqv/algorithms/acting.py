@@ -62,6 +62,10 @@ class ActingAlgorithm(OffPolicyAlgorithm):
     _rollout_steps = 0
     _rollout_episodes = 0
 
+    def _settle(self) -> None:
+        if self._updater is not None:
+            self._updater.settle()
+
     def _values(self, network: th.nn.Module, obs_tensor: Any) -> np.ndarray:
         if self.policy.training:
             self.policy.set_training_mode(False)

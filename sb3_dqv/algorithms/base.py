@@ -11,10 +11,11 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import dqn
 from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common import callbacks
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, update_learning_rate
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqv import masks, settings
@@ -27,7 +28,6 @@ from sb3_dqv.policies import CnnPolicy, DQVPolicy, MlpPolicy, MultiInputPolicy
 from sb3_dqv.replay import FrameReplayBuffer
 from sb3_dqv.replay.stores import holds_frames
 from sb3_dqv.update.batch import Outcomes
-from sb3_dqv.update.regression import Fit, summarize
 from sb3_dqv.update.updater import Updater
 
 SelfValueAlgorithm = TypeVar("SelfValueAlgorithm", bound="ValueAlgorithm")
@@ -35,6 +35,10 @@ SelfValueAlgorithm = TypeVar("SelfValueAlgorithm", bound="ValueAlgorithm")
 IMAGE_DEFAULTS = {"learning_rate": 1e-4, "target_update_interval": 1000}  # the same as in the zoo's `atari` entries
 VECTOR_DEFAULTS = {"learning_rate": 1e-3, "target_update_interval": 250}
 UPDATES_PER_READING = 100  # reading a loss makes a GPU wait, so losses are logged and checked this seldom
+QUIET_CALLBACKS = {
+    *(callbacks.CallbackList, callbacks.ConvertCallback, callbacks.ProgressBarCallback),
+    *(callbacks.CheckpointCallback, callbacks.EvalCallback),
+}
 DQN_POLICIES = {dqn.MlpPolicy: "MlpPolicy", dqn.CnnPolicy: "CnnPolicy", dqn.MultiInputPolicy: "MultiInputPolicy"}
 
 
@@ -48,6 +52,23 @@ def _check_action_space(space: spaces.Space) -> None:
     else:
         advice = "sb3_dqv.DiscretizeBox and sb3_dqv.FlattenMultiDiscrete convert Box and MultiDiscrete spaces."
     raise ValueError(f"The action space must be Discrete, not {space}. {advice}")
+
+
+def _fading(rate: float | Schedule, final_fraction: float) -> Schedule:
+    schedule = FloatSchedule(rate)
+    return lambda progress: schedule(progress) * (final_fraction + (1 - final_fraction) * progress)
+
+
+def _leaves_v_alone(callback: Any) -> bool:
+    """
+    True if a callback is known to reach V only through the model's methods, which wait for V's last step.
+    A class says so of itself, and not of its subclasses, with ``leaves_v_alone = True``.
+    """
+    if callback is None:
+        return True
+    known = type(callback) in QUIET_CALLBACKS or vars(type(callback)).get("leaves_v_alone", False)
+    children = [*getattr(callback, "callbacks", []), *(getattr(callback, n, None) for n in ("callback", "callback_on_new_best"))]
+    return known and all(map(_leaves_v_alone, children))
 
 
 class ValueAlgorithm(ResumableAlgorithm):
@@ -83,6 +104,7 @@ class ValueAlgorithm(ResumableAlgorithm):
     :param exploration_steps: Steps over which ε falls. Overrides ``exploration_fraction``.
     :param loss: ``mse`` or ``huber``
     :param v_learning_rate: V's rate or schedule. Default: Q's.
+    :param lr_final_fraction: Both rates fall linearly to this share of their value by the end of the run
     :param prioritized_replay: Sample in proportion to Q's TD error
     :param priority_alpha: Exponent of that error
     :param priority_beta: First exponent of the importance weights. It rises to 1 by the end of the run.
@@ -132,6 +154,7 @@ class ValueAlgorithm(ResumableAlgorithm):
         exploration_steps: int | None = None,
         loss: str = "mse",
         v_learning_rate: float | Schedule | None = None,
+        lr_final_fraction: float = 1.0,
         prioritized_replay: bool = False,
         priority_alpha: float = 0.6,
         priority_beta: float = 0.4,
@@ -167,9 +190,8 @@ class ValueAlgorithm(ResumableAlgorithm):
         self.exploration_final_eps = exploration_final_eps
         self.exploration_rate = 0.0
         self.max_grad_norm: float = max_grad_norm  # type: ignore[assignment]
-        self.loss, self.v_learning_rate = loss, v_learning_rate
+        self.loss, self.v_learning_rate, self.lr_final_fraction = loss, v_learning_rate, lr_final_fraction
         self.prioritized_replay, self.priority_alpha, self.priority_beta = prioritized_replay, priority_alpha, priority_beta
-        self._fits: list[tuple[Fit, ...]] = []  # updates whose losses are still unread
         if _init_setup_model:
             self._setup_model()
             self.replay_buffer = buffers.make_buffer(self)
@@ -229,8 +251,9 @@ class ValueAlgorithm(ResumableAlgorithm):
                 setattr(self, name, getattr(self.policy, name))
 
     def _setup_lr_schedule(self) -> None:
-        super()._setup_lr_schedule()
-        self.v_lr_schedule = FloatSchedule(self.learning_rate if self.v_learning_rate is None else self.v_learning_rate)
+        self.lr_schedule = _fading(self.learning_rate, self.lr_final_fraction)
+        v_rate = self.learning_rate if self.v_learning_rate is None else self.v_learning_rate
+        self.v_lr_schedule = _fading(v_rate, self.lr_final_fraction)
 
     def learn(
         self: SelfValueAlgorithm,
@@ -257,7 +280,7 @@ class ValueAlgorithm(ResumableAlgorithm):
         assert self.env is not None
         self._updater = Updater(self.policy, self.targets)
         try:
-            with self._updater.sharing_cores(self.batch_size):
+            with self._updater.sharing_cores(self.batch_size, v_may_lag=_leaves_v_alone(callback)):
                 while self.num_timesteps < total_timesteps or self._update_is_due(self.train_freq):
                     rollout = self.collect_rollouts(
                         self.env, callback, self.train_freq, self.replay_buffer, None, self.learning_starts, log_interval
@@ -268,15 +291,16 @@ class ValueAlgorithm(ResumableAlgorithm):
                     if self._rollout_steps == 0 and self.num_timesteps > max(self.learning_starts, self._refill_until):
                         steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
                         self.train(gradient_steps=steps, batch_size=self.batch_size)
+            self._read_losses(self._updater)
         finally:
             self._updater = None
-        self._read_losses()
         callback.on_training_end()
         return self
 
     def _on_step(self) -> None:
         self._n_calls += 1
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
+            self._settle()
             self.policy.update_target(self.tau)
         self._advance_schedules()
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
@@ -287,7 +311,7 @@ class ValueAlgorithm(ResumableAlgorithm):
         progress = self._current_progress_remaining
         self._update_learning_rate(self.policy.optimizer)
         if self.has_v:
-            update_learning_rate(self.policy.v_optimizer, self.v_lr_schedule(progress))
+            updater.v_rate = self.v_lr_schedule(progress)
         priorities = None
         if isinstance(buffer, FrameReplayBuffer):
             if buffer.n_usable == 0 < buffer.size():
@@ -296,24 +320,20 @@ class ValueAlgorithm(ResumableAlgorithm):
             buffer.beta = 1 - (1 - self.priority_beta) * progress
         for _ in range(gradient_steps):
             samples: Any = buffer.sample(batch_size, env=self._vec_normalize_env)
-            fits = updater.update(samples, self.gamma, self.loss, self.max_grad_norm)
+            fit = updater.update(samples, self.gamma, self.loss, self.max_grad_norm)
             if priorities is not None:
-                priorities.update(samples.slots, (fits[0].targets - fits[0].predictions).cpu().numpy()[:, 0])
-            self._fits.append(fits)
+                priorities.update(samples.slots, (fit.targets - fit.predictions).cpu().numpy()[:, 0])
             self._n_updates += 1
-            if len(self._fits) >= UPDATES_PER_READING and self._updater is not None:
-                self._read_losses()
+            if updater.n_unread >= UPDATES_PER_READING:
+                self._read_losses(updater)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
         if self._updater is None:
-            self._read_losses()
+            self._read_losses(updater)
 
-    def _read_losses(self) -> None:
+    def _read_losses(self, updater: Updater) -> None:
         """Log the means since the last reading, and stop if they are not finite."""
-        fits, self._fits = self._fits, []
-        if not fits:
-            return
-        summaries = th.stack([summarize(list(network), self.loss) for network in zip(*fits, strict=True)]).tolist()
-        for name, (loss, mean) in zip("qv", summaries, strict=False):
+        summaries = updater.read_losses(self.loss)
+        for name, (loss, mean) in summaries.items():
             if not math.isfinite(loss):
                 raise DivergenceError(
                     f"Training diverged: the loss of {name.upper()} is non-finite ({loss}) by step {self.num_timesteps}. "
@@ -321,10 +341,12 @@ class ValueAlgorithm(ResumableAlgorithm):
                 )
             self.logger.record(f"train/{name}_loss", loss)
             self.logger.record(f"train/mean_{name}", mean)
-        self.logger.record("train/loss", sum(loss for loss, _ in summaries))
+        if summaries:
+            self.logger.record("train/loss", sum(loss for loss, _ in summaries.values()))
 
     def dump_logs(self) -> None:
-        self._read_losses()
+        if self._updater is not None:
+            self._read_losses(self._updater)
         super().dump_logs()
 
 
@@ -337,4 +359,5 @@ class DualValueAlgorithm(ValueAlgorithm):
 
     def state_values(self, observation: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
         """V for a batch of n observations, of shape (n,). A single observation counts as a batch of one."""
+        self._settle()
         return self._values(self.policy.v_net, self.policy.obs_to_tensor(observation)[0])[:, 0]

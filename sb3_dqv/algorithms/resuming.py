@@ -122,8 +122,8 @@ class ResumableAlgorithm(ActingAlgorithm):
             self._refill_until = self.num_timesteps + max(self.learning_starts, self.batch_size)
 
     def _excluded_save_params(self) -> list[str]:
-        transient = ["q_net", "v_net", "q_net_target", "v_net_target", "_updater", "_masks", "_deferred", "_fits"]
-        return [*super()._excluded_save_params(), *transient]
+        transient = ["q_net", "v_net", "q_net_target", "v_net_target", "_updater", "_masks", "_deferred"]
+        return [*super()._excluded_save_params(), *transient, "lr_schedule", "v_lr_schedule", "exploration_schedule"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", *(["policy.v_optimizer"] if self.policy.with_v else [])], []
@@ -136,6 +136,7 @@ class ResumableAlgorithm(ActingAlgorithm):
         :param exclude: Further attributes to leave out
         :param include: Attributes to save that are left out by default
         """
+        self._settle()
         self.policy.check_finite()
         extras = {"format_version": storage.MODEL_FORMAT, "algorithm": self.algorithm}
         extras["_saved_streams"] = self._saved_streams or global_streams()

@@ -1,12 +1,12 @@
 """One optimiser step of one network toward given targets."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch as th
 from torch.nn import functional as F
 
-from sb3_dqv.update.runners import Runner
+from sb3_dqv.update.runners import Runner, Trace
 
 LOSSES = {"huber": F.smooth_l1_loss, "mse": F.mse_loss}
 SLOPES = {"huber": lambda error: error.clamp(-1, 1), "mse": lambda error: error + error}  # d loss / d prediction
@@ -23,7 +23,7 @@ class Fit(NamedTuple):
 def regress(
     runner: Runner,
     optimizer: th.optim.Optimizer,
-    inputs: Any,
+    trace: Trace,
     actions: th.Tensor | None,
     targets: th.Tensor,
     weights: th.Tensor | None,
@@ -33,10 +33,11 @@ def regress(
     """
     Take one step on the weighted mean loss between the network's predictions and ``targets``.
 
+    :param trace: The runner's forward pass
     :param actions: The output to fit in each row, for Q. None for V.
     """
     with th.no_grad():  # the mode is per thread, and this may run on another
-        outputs, backward = runner.trace(inputs)
+        outputs, backward = trace
         predictions = outputs if actions is None else outputs.gather(1, actions)
         slope = SLOPES[loss](predictions - targets).div_(len(targets))
         if weights is not None:
@@ -83,7 +84,7 @@ def _step_adam_directly(optimizer: th.optim.Optimizer, divisor: th.Tensor | None
         eps=group["eps"],
         amsgrad=False,
         maximize=group["maximize"],
-        grad_scale=divisor,
+        grad_scale=divisor if divisor is not None and divisor > 1 else None,  # it would write the gradient back
     )
     return True
 

@@ -28,6 +28,8 @@ from sb3_dqv.zoo.tuning import TuningManager
 class _SaveFirstNormalization(SaveVecNormalizeCallback):
     """The best model needs statistics to play with, but must not overwrite those of the saved state."""
 
+    leaves_v_alone = True
+
     def _on_step(self) -> bool:
         return Path(self.save_path, "vecnormalize.pkl").exists() or super()._on_step()
 

@@ -25,6 +25,8 @@ class StopOnSignal(CallbackList):
     :param callbacks: Evaluations. They can take minutes and change nothing, so a signal cuts them short.
     """
 
+    leaves_v_alone = True
+
     def __init__(self, callbacks: list[BaseCallback]) -> None:
         super().__init__(callbacks)
         self.signal: int | None = None
@@ -73,6 +75,7 @@ class KeepState(BaseCallback):
     :param save_freq: Environment steps between two saves, or a negative number
     """
 
+    leaves_v_alone = True
     model: ValueAlgorithm
 
     def __init__(self, folder: Path, env_name: str, save_freq: int) -> None:
