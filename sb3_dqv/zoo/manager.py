@@ -38,6 +38,7 @@ class DQVManager(TuningManager):
     """What ``ExperimentManager(...)`` gives for ``dqv``, ``dqvmax`` and ``ddqn``."""
 
     stop_signals: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
+    may_be_finished = False  # resume even a run that has no steps left
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -76,6 +77,13 @@ class DQVManager(TuningManager):
         pprint(self.entry)
         return copy.deepcopy(entry), self.entry
 
+    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
+        budget = self.n_timesteps
+        result = super()._preprocess_hyperparams(hyperparams)
+        if self.continue_training:  # the zoo takes a budget of 0 for none
+            self.n_timesteps = budget
+        return result
+
     @staticmethod
     def _preprocess_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
         return hyperparams  # our algorithms read "lin_1e-3" themselves
@@ -99,7 +107,7 @@ class DQVManager(TuningManager):
         done = self._header["num_timesteps"]
         if self.n_timesteps <= 0:
             self.n_timesteps = (new_total or self._header["_total_timesteps"]) - done
-        if self.n_timesteps <= 0:
+        if self.n_timesteps <= 0 and not self.may_be_finished:
             print(f"{self.trained_agent} has finished its {done} steps. To train it further, say how many more with -n.")
             sys.exit(0)
         return done + self.n_timesteps

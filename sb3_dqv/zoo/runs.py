@@ -11,6 +11,7 @@ from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_pkl
 
+from sb3_dqv import settings
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.algorithms.storage import read_model_header
 
@@ -68,7 +69,10 @@ class SavedAgent:
 
     def load(self, device: str = "auto") -> BaseAlgorithm:
         read_model_header(self.model_file)
-        algorithm = {**ALGOS, **ALGORITHMS}[self.algo] if self.algo else _algorithm_of(self.model_file)
+        known = {**ALGOS, **ALGORITHMS}
+        if self.algo and self.algo not in known:
+            raise settings.unknown("algorithm", self.algo, known)
+        algorithm = known[self.algo] if self.algo else _algorithm_of(self.model_file)
         model = algorithm.load(self.model_file, device=device, custom_objects={"buffer_size": 1})
         if self.normalization is not None:
             model._vec_normalize_env = load_from_pkl(self.normalization)

@@ -1,0 +1,109 @@
+"""The ``sb3-dqv`` command. Each subcommand imports what it needs, since the zoo and matplotlib take seconds."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from sb3_dqv import __version__, settings
+from sb3_dqv.atari import evaluation, reference
+from sb3_dqv.atari.env import is_atari_name
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    from sb3_dqv.zoo.runs import SavedAgent
+
+    agent = SavedAgent.find(args.path)
+    agent.algo, env_id = args.algo or agent.algo, args.env or agent.env_id
+    if env_id is None:
+        raise ValueError(f"{args.path} is not in a zoo run's folder, so its game is unknown. Name it with --env.")
+    if args.env is None and not is_atari_name(env_id):
+        raise ValueError(f"The no-op regime is for Atari games, and this agent was trained on {env_id}.")
+    result = evaluation.evaluate_noop(
+        agent.load(args.device), env_id, args.episodes, args.epsilon, args.max_frames, args.seed, env_kwargs=agent.env_kwargs
+    )
+    summary = {"mean": result.mean, "std": result.std, "human_normalized": result.human_normalized}
+    print(json.dumps({**dataclasses.asdict(result), **summary, "table_i": reference.table_row(env_id)}) if args.json else result)
+    return 0
+
+
+def _study(args: argparse.Namespace) -> int:
+    from sb3_dqv.study.runner import run_study
+    from sb3_dqv.study.slurm import Resources
+    from sb3_dqv.study.spec import read_study
+
+    if not args.slurm and (args.partition or args.gpus or args.cpus or args.memory or args.time_limit):
+        raise ValueError("--partition, --gpus, --cpus, --memory and --time-limit need --slurm.")
+    study = read_study(args.file)
+    if args.check:
+        print(f"{study.title}: {len(study.runs)} runs, {sum(run.n_timesteps for run in study.runs):,} steps in all")
+        return 0
+    resources = Resources(args.partition, args.gpus, args.cpus or 2, args.memory, args.time_limit or 240, args.jobs)
+    folder = args.folder or Path("runs", args.file.stem)
+    return 0 if run_study(study, folder, args.jobs, args.device, resources if args.slurm else None) else 1
+
+
+def _report(args: argparse.Namespace) -> int:
+    from sb3_dqv.study.report import write_report
+
+    print(write_report(args.folder))
+    return 0
+
+
+def _count(low: int = 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            return settings.count("it", text, low)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="sb3-dqv", description="The experiments of the DQV paper.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    evaluate = commands.add_parser("evaluate", help="score any SB3 Atari agent by the paper's no-op regime")
+    evaluate.set_defaults(run=_evaluate)
+    evaluate.add_argument("path", type=Path, help="a zoo run's folder, or a model's .zip")
+    evaluate.add_argument("--json", action="store_true", help="print every game's score as JSON")
+    evaluate.add_argument("--env", help="the game, for a model outside a run's folder")
+    evaluate.add_argument("--algo", type=str.lower, help="the zoo's name of the algorithm, if it cannot be told")
+    evaluate.add_argument("--episodes", type=_count(), default=30, help="games to play (default: 30)")
+    evaluate.add_argument("--epsilon", type=float, default=evaluation.EPSILON, help="default: %(default)s")
+    evaluate.add_argument("--max-frames", type=_count(), default=evaluation.MAX_FRAMES, help="default: %(default)s")
+    evaluate.add_argument("--seed", type=_count(0), default=0)
+
+    study = commands.add_parser("study", help="run, or go on with, the runs of a study file")
+    study.set_defaults(run=_study)
+    study.add_argument("file", type=Path, help="the study's YAML file")
+    study.add_argument("-f", "--folder", type=Path, help="where the runs go (default: runs/ and the file's name)")
+    study.add_argument("--check", action="store_true", help="check the file and count its runs, but start none")
+    study.add_argument("--jobs", type=_count(), help="runs at a time (default: one per core; on Slurm, 256)")
+    cluster = study.add_argument_group("Slurm")
+    cluster.add_argument("--slurm", action="store_true", help="submit a job array, and wait for it")
+    cluster.add_argument("--partition")
+    cluster.add_argument("--gpus", type=_count(0), default=0, help="per job")
+    cluster.add_argument("--cpus", type=_count(), help="per job (default: 2)")
+    cluster.add_argument("--memory", type=_count(), metavar="GB", help="per job (default: the cluster's)")
+    cluster.add_argument("--time-limit", type=_count(), metavar="MINUTES", help="then a job requeues itself (default: 240)")
+    for command in (evaluate, study):
+        command.add_argument("--device", default="auto", help="PyTorch device")
+
+    report = commands.add_parser("report", help="write a study's report.html, with its PNG and CSV files")
+    report.set_defaults(run=_report)
+    report.add_argument("folder", type=Path, help="the study's folder")
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except (ValueError, OSError) as error:
+        print(f"sb3-dqv: {error}", file=sys.stderr)
+        return 2

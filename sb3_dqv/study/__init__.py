@@ -1,0 +1,1 @@
+"""Studies: algorithms × variants × environments × seeds, run through the zoo and reported."""

@@ -1,0 +1,135 @@
+"""
+A study's folder.
+
+``study.json`` lists the runs. Each has an ordinary zoo folder, to which the study adds ``run.json`` (its settings),
+``episodes.csv``, ``value_bias.csv``, ``output.log``, and at the end ``result.json`` or ``error.txt``.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sb3_dqv.errors import FileFormatError, check_version
+from sb3_dqv.files import write_text
+
+STUDY_FORMAT = 1
+MANIFEST, SETTINGS, RESULT, ERROR = "study.json", "run.json", "result.json", "error.txt"
+EPISODES, VALUE_BIAS, OUTPUT = "episodes.csv", "value_bias.csv", "output.log"
+ALGO_LABELS = {"dqvmax": "DQV-Max", "qrdqn": "QR-DQN"}
+
+
+def slug(name: str) -> str:
+    """A name that is safe in any file system, and differs for different names."""
+    safe = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:40]
+    return safe if safe == name else f"{safe or 'x'}-{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+
+
+@dataclass(frozen=True)
+class Run:
+    """
+    One cell of a study.
+
+    :param variant: The variant's name; empty without variants
+    :param grid_point: The grid's values, such as ``gamma=0.9``; empty without a grid
+    :param hyperparams: The whole zoo entry
+    :param evaluation: ``every``, ``episodes``, ``final_episodes`` and ``value_bias``
+    """
+
+    algo: str
+    env: str
+    seed: int
+    variant: str
+    grid_point: str
+    hyperparams: dict[str, Any]
+    evaluation: dict[str, Any]
+
+    @property
+    def arm(self) -> str:
+        label = ALGO_LABELS.get(self.algo, self.algo.upper())
+        return f"{label} ({self.variant})" if self.variant else label
+
+    @property
+    def env_name(self) -> str:
+        return self.env.replace("/", "-")
+
+    @property
+    def n_timesteps(self) -> int:
+        return self.hyperparams["n_timesteps"]
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.arm, self.env, self.grid_point, f"seed {self.seed}")))
+
+    def folder(self, root: Path) -> Path:
+        """The zoo counts runs from 1, so the ``--exp-id`` of a run is its seed plus 1."""
+        for kind, name in (("variants", self.variant), ("grid", self.grid_point)):
+            root = root / kind / slug(name) if name else root
+        return root / self.algo / f"{self.env_name}_{self.seed + 1}"
+
+    def differences(self, root: Path) -> list[str]:
+        """The settings in which the run that is in this one's folder differs from it."""
+        file = self.folder(root) / SETTINGS
+        if not file.exists():
+            return []
+        saved, own = ({**run.hyperparams, **run.evaluation} for run in (Run(**_read_json(file)), self))
+        differing = [name for name in sorted(saved.keys() | own.keys()) if saved.get(name) != own.get(name)]
+        return [f"{name} was {saved.get(name)!r}, and is now {own.get(name)!r}" for name in differing]
+
+    def status(self, root: Path) -> str:
+        """``finished``, ``failed``, ``unfinished`` (running or interrupted) or ``waiting``."""
+        signs = ((RESULT, "finished"), (ERROR, "failed"), (SETTINGS, "unfinished"))
+        return next((status for file, status in signs if (self.folder(root) / file).exists()), "waiting")
+
+    def error(self, root: Path) -> str:
+        file = self.folder(root) / ERROR
+        return file.read_text(encoding="utf-8").strip() if file.exists() else ""
+
+
+@dataclass(frozen=True)
+class Study:
+    """
+    :param target_scores: By environment, the score whose first reaching the report times
+    :param gym_packages: Modules that register environments
+    """
+
+    title: str
+    runs: list[Run]
+    target_scores: dict[str, float]
+    gym_packages: list[str]
+
+    def claim(self, root: Path) -> None:
+        """Make ``root`` this study's folder, unless one of its runs would meet another's files there."""
+        if (root / MANIFEST).exists():
+            Study.open(root)
+        for run in self.runs:
+            folder = run.folder(root)
+            if differences := run.differences(root):
+                raise ValueError(
+                    f"{folder} holds a run with other settings: {'; '.join(differences)}. "
+                    "Use another folder, or give the new settings a variant of their own."
+                )
+            if not (folder / SETTINGS).exists() and any(folder.glob("[!.]*")):
+                raise ValueError(f"{folder} holds a run that no study made. Use another folder.")
+        write_json(root / MANIFEST, {"format_version": STUDY_FORMAT, **dataclasses.asdict(self)})
+
+    @classmethod
+    def open(cls, root: Path) -> "Study":
+        if not (root / MANIFEST).is_file():
+            raise FileNotFoundError(f"{root} is not a study's folder: it has no {MANIFEST}.")
+        manifest = _read_json(root / MANIFEST)
+        check_version(str(root / MANIFEST), manifest.pop("format_version"), STUDY_FORMAT)
+        return cls(**{**manifest, "runs": [Run(**run) for run in manifest["runs"]]})
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError as error:
+        raise FileFormatError(f"{file} is damaged ({error}).") from error
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    write_text(file, json.dumps(content, indent=1) + "\n")

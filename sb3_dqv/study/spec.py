@@ -1,0 +1,142 @@
+"""Turning a study file into its runs. Everything that can be checked without training is checked here."""
+
+import importlib
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from rl_zoo3.utils import ALGOS
+
+from sb3_dqv import presets, settings
+from sb3_dqv.algorithms import ALGORITHMS
+from sb3_dqv.atari.env import is_atari_name, resolve_atari, squash
+from sb3_dqv.study import arms
+from sb3_dqv.study.document import read_document
+from sb3_dqv.study.folder import Run, Study
+
+MAX_RUNS = 10_000
+KEYS = (
+    *("title", "algos", "envs", "seeds", "n_timesteps", "preset", "hyperparams"),
+    *("variants", "grid", "evaluation", "gym_packages"),
+)
+EVALUATION_KEYS = ("every", "episodes", "final_episodes", "value_bias")
+
+
+def _section(name: str, value: Any, keys: Iterable[str] | None = None) -> dict[str, Any]:
+    """A mapping, with its keys in lower case."""
+    if not isinstance(value, dict | None):
+        raise ValueError(f"{name} must be a mapping of `key: value` lines, not {value!r}.")
+    section = {str(key).strip().lower(): entry for key, entry in (value or {}).items()}
+    for key in section:
+        if keys is not None and key not in keys:
+            raise settings.unknown("key", key, keys)
+    return section
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [word.strip() for word in value.split(",")]
+    return value if isinstance(value, list) else [value]
+
+
+def _named(kind: str, value: Any, resolve: Callable[[str], Any]) -> dict[Any, dict[str, Any]]:
+    """A list of names, or a mapping from names to hyperparameters of their own."""
+    if not value:
+        raise ValueError(f"The study needs `{kind}`, with at least one entry.")
+    items = [value] if isinstance(value, dict) else _listed(value)
+    named = {}
+    for name, own in (pair for item in items for pair in (item.items() if isinstance(item, dict) else [(item, None)])):
+        if (resolved := resolve(str(name).strip())) in named:
+            raise ValueError(f"`{kind}` has {name!r} twice.")
+        named[resolved] = _section(f"The entry {name!r} of `{kind}`", own)
+    return named
+
+
+def _algorithm(name: str) -> str:
+    known = {squash(algo): algo for algo in (*ALGORITHMS, *ALGOS)}
+    if squash(name) not in known:
+        raise settings.unknown("algorithm", name, known.values())
+    return known[squash(name)]
+
+
+def _environment(name: str) -> str:
+    by_lower_case = {env_id.lower(): env_id for env_id in gym.registry}
+    if name in gym.registry or name.lower() in by_lower_case:
+        return name if name in gym.registry else by_lower_case[name.lower()]
+    if not is_atari_name(name):
+        raise settings.unknown("environment", name, gym.registry)
+    env_id, arguments = resolve_atari(name)
+    if any(gym.spec(env_id).kwargs[key] != value for key, value in arguments.items()):
+        raise ValueError(f"{name!r} has no id without sticky actions. Write {env_id}.")
+    return env_id
+
+
+def _seeds(value: Any) -> range | list[int]:
+    if not isinstance(value, list):
+        return range(settings.count("seeds", value, high=2**32))
+    seeds = [settings.count("Each seed", seed, low=0, high=2**32 - 1) for seed in value]
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"seeds must be a count or a list of different seeds, not {value}.")
+    return seeds
+
+
+def _evaluation(given: dict[str, Any], env: str, n_timesteps: int) -> dict[str, Any]:
+    atari = is_atari_name(env)
+    defaults = {"every": max(n_timesteps // 20, 1), "episodes": 1 if atari else 3, "final_episodes": 30 if atari else 100}
+    counts = {name: settings.count(f"evaluation: {name}", given.get(name, default)) for name, default in defaults.items()}
+    return {**counts, "value_bias": settings.choice("value_bias", given.get("value_bias", True), (True, False))}
+
+
+def _expand(document: dict[str, Any], default_title: str) -> Study:
+    packages = [str(package) for package in _listed(document.get("gym_packages") or [])]
+    for package in packages:
+        importlib.import_module(package)
+    algos, envs = _named("algos", document.get("algos"), _algorithm), _named("envs", document.get("envs"), _environment)
+    variants = _named("variants", document["variants"], str) if document.get("variants") else {"": {}}
+    variant_algos = {name: _named("algos", own.pop("algos", list(algos)), _algorithm) for name, own in variants.items()}
+    for algo in set().union(*variant_algos.values()) - algos.keys():
+        raise ValueError(f"A variant names {algo}, which is not among the study's `algos`.")
+    for algo in algos.keys() - set().union(*variant_algos.values()):
+        raise ValueError(f"No variant includes {algo}, so it would never run.")
+    grid = {name: v if isinstance(v, list) else [v] for name, v in _section("grid", document.get("grid")).items()}
+    seeds = _seeds(document.get("seeds", 1))
+    n_runs = len(envs) * sum(map(len, variant_algos.values())) * math.prod(map(len, grid.values())) * len(seeds)
+    if not 0 < n_runs <= MAX_RUNS:
+        raise ValueError(f"The study has {n_runs:,} runs. It must have at least one, and the limit is {MAX_RUNS:,}.")
+
+    preset = str(document.get("preset") or "").lower()
+    if preset and preset not in (known := {arms.NO_PRESET, *(file.parent.name for file in presets.FOLDER.glob("*/*.yml"))}):
+        raise settings.unknown("preset", preset, known)
+    common = {key: document[key] for key in ("n_timesteps",) if key in document}
+    common.update(_section("hyperparams", document.get("hyperparams")))
+    evaluation = _section("evaluation", document.get("evaluation"), EVALUATION_KEYS)
+    targets = {
+        env: settings.real("target_score", own.pop("target_score"), -math.inf, math.inf)
+        for env, own in envs.items()
+        if "target_score" in own
+    }
+    cells = []
+    for env, variant, values in itertools.product(envs, variants, itertools.product(*grid.values())):
+        point = dict(zip(grid, values, strict=True))
+        for algo, narrowest in variant_algos[variant].items():
+            layers = {**common, **algos[algo], **envs[env], **variants[variant], **narrowest, **point}
+            entry = json.loads(json.dumps(arms.make_entry(algo, env, preset, layers)))
+            label = ", ".join(f"{name}={entry.get(name, value)}" for name, value in point.items())
+            cells.append((algo, env, variant, label, entry, _evaluation(evaluation, env, entry["n_timesteps"])))
+    if len({cell[:4] for cell in cells}) < len(cells):
+        raise ValueError("The grid has a value twice.")
+    # Seed by seed, so that a study that is still running already compares all its arms.
+    runs = [Run(algo, env, seed, *rest) for seed in seeds for algo, env, *rest in cells]  # type: ignore[arg-type]
+    return Study(str(document.get("title") or default_title), runs, targets, packages)
+
+
+def read_study(path: Path) -> Study:
+    """Read and check a study file. Every error names the file and its cause."""
+    try:
+        return _expand(_section("A study file", read_document(path), KEYS), path.stem)
+    except (ValueError, ImportError) as error:
+        raise ValueError(f"{path}: {error}") from error
