@@ -25,7 +25,9 @@ def _evaluate(args: argparse.Namespace) -> int:
         agent.load(args.device), env_id, args.episodes, args.epsilon, args.max_frames, args.seed, env_kwargs=agent.env_kwargs
     )
     summary = {"mean": result.mean, "std": result.std, "human_normalized": result.human_normalized}
-    print(json.dumps({**dataclasses.asdict(result), **summary, "table_i": reference.table_row(env_id)}) if args.json else result)
+    print(
+        json.dumps({**dataclasses.asdict(result), **summary, "table_i": reference.table_row(env_id)}) if args.json else result
+    )
     return 0
 
 

@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
 SHARED_CONVOLUTIONS = {"dueling-1st": 1, "dueling-2nd": 2, "dueling-3rd": 3}
+NO_BOUND = 1e9  # environments often write a huge number for infinity
 ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, "tiny")
 
 
@@ -50,16 +51,22 @@ class TinyCNN(ConvStack):
         super().__init__(observation_space, layers, features_dim)
 
 
-def make_preprocessor(space: spaces.Space, normalize_images: bool) -> Callable[[Any], Any]:
+def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool) -> Callable[[Any], Any]:
     """SB3's ``preprocess_obs`` with the space inspected once, not at every call, and with any first category."""
     if isinstance(space, spaces.Dict):
-        parts = {key: make_preprocessor(entry, normalize_images) for key, entry in space.items()}
+        parts = {key: make_preprocessor(entry, normalize_images, rescale) for key, entry in space.items()}
         return lambda obs: {key: parts[key](entry) for key, entry in obs.items()}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         start = th.tensor(space.start, dtype=th.long)
         return lambda obs: preprocess_obs(obs.long() - start.to(obs.device), space)
     if normalize_images and is_image_space(space):
         return lambda obs: obs.to(th.float32, copy=True).mul_(1 / 255)
+    if rescale and isinstance(space, spaces.Box) and not is_image_space(space):
+        low, high = th.tensor(space.low, dtype=th.float64), th.tensor(space.high, dtype=th.float64)
+        bounded = (low < high) & (high - low < NO_BOUND)
+        scale = th.where(bounded, 2 / (high - low), 1).float()
+        shift = th.where(bounded, -(high + low) / (high - low), 0).float()
+        return lambda obs: th.addcmul(shift.to(obs.device), obs.float(), scale.to(obs.device))
     return lambda obs: obs.float()
 
 
@@ -72,6 +79,7 @@ class ValueNetwork(BasePolicy):
     :param features_extractor: First part of the network
     :param head: The dense layers that follow it
     :param normalize_images: Divide images by 255
+    :param rescale_inputs: Map each bounded entry of a Box to [-1, 1]
     """
 
     def __init__(
@@ -81,14 +89,15 @@ class ValueNetwork(BasePolicy):
         features_extractor: BaseFeaturesExtractor,
         head: nn.Sequential,
         normalize_images: bool = True,
+        rescale_inputs: bool = False,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
         )
-        self.head = head
+        self.head, self.rescale_inputs = head, rescale_inputs
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
-        return self.from_inputs(make_preprocessor(self.observation_space, self.normalize_images)(obs))
+        return self.from_inputs(make_preprocessor(self.observation_space, self.normalize_images, self.rescale_inputs)(obs))
 
     def from_inputs(self, inputs: PyTorchObs) -> th.Tensor:
         """The values of observations that are already preprocessed."""
@@ -98,7 +107,8 @@ class ValueNetwork(BasePolicy):
         return self(observation).argmax(dim=1) + int(self.action_space.start)  # type: ignore[attr-defined]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return {**super()._get_constructor_parameters(), "features_extractor": self.features_extractor, "head": self.head}
+        own = {name: getattr(self, name) for name in ("features_extractor", "head", "rescale_inputs")}
+        return {**super()._get_constructor_parameters(), **own}
 
 
 _PLAIN_MODULES = {

@@ -43,6 +43,7 @@ class DQVPolicy(BasePolicy):
     :param architecture: What Q and V share: ``separate``, ``hard``, ``dueling-1st``, ``dueling-2nd``, ``dueling-3rd``
         or ``tiny``
     :param he_init: Use He's initialisation for hidden layers, not PyTorch's
+    :param rescale_inputs: Map each bounded entry of a Box observation to [-1, 1]
     :param with_v: Build V. Set by the algorithm.
     :param target: The network that has a target copy, ``q_net`` or ``v_net``. Set by the algorithm.
     """
@@ -68,6 +69,7 @@ class DQVPolicy(BasePolicy):
         optimizer_kwargs: dict[str, Any] | None = None,
         architecture: str = "separate",
         he_init: bool = False,
+        rescale_inputs: bool = False,
         with_v: bool = True,
         target: str = "v_net",
     ) -> None:
@@ -95,7 +97,7 @@ class DQVPolicy(BasePolicy):
             raise ValueError(f"net_arch must be a list of layer widths, not {net_arch!r}.")
         self.net_arch = [settings.count("Each width in net_arch", width) for width in net_arch]
         self.activation_fn, self.architecture, self.he_init = activation_fn, architecture, he_init
-        self.with_v, self.target = with_v, target
+        self.rescale_inputs, self.with_v, self.target = rescale_inputs, with_v, target
 
         self.q_net = self.make_q_net()
         if with_v:
@@ -117,7 +119,12 @@ class DQVPolicy(BasePolicy):
 
     def _make_network(self, extractor: BaseFeaturesExtractor, n_outputs: int) -> ValueNetwork:
         head = nn.Sequential(*create_mlp(extractor.features_dim, n_outputs, self.net_arch, self.activation_fn))
-        return ValueNetwork(self.observation_space, self.action_space, extractor, head, self.normalize_images)
+        return self._join(extractor, head)
+
+    def _join(self, extractor: BaseFeaturesExtractor, head: nn.Sequential) -> ValueNetwork:
+        return ValueNetwork(
+            self.observation_space, self.action_space, extractor, head, self.normalize_images, self.rescale_inputs
+        )
 
     def make_q_net(self) -> ValueNetwork:
         return self._make_network(self.make_features_extractor(), int(self.action_space.n))
@@ -129,7 +136,7 @@ class DQVPolicy(BasePolicy):
         if self.architecture == "hard":
             *hidden, output = self.q_net.head
             head = nn.Sequential(*hidden, nn.Linear(output.in_features, 1))  # type: ignore[arg-type]
-            return ValueNetwork(self.observation_space, self.action_space, shared, head, self.normalize_images)
+            return self._join(shared, head)
         convolutions = list(shared.cnn)[: 2 * networks.SHARED_CONVOLUTIONS[self.architecture]]
         return self._make_network(networks.ConvStack(self.observation_space, convolutions, shared.features_dim), 1)
 
@@ -194,7 +201,7 @@ class DQVPolicy(BasePolicy):
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = (
             *("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"),
-            *("optimizer_class", "optimizer_kwargs", "architecture", "he_init", "with_v", "target"),
+            *("optimizer_class", "optimizer_kwargs", "architecture", "he_init", "rescale_inputs", "with_v", "target"),
         )
         own = {name: getattr(self, name) for name in names}
         return {**super()._get_constructor_parameters(), **own, "lr_schedule": self._dummy_schedule}

@@ -4,7 +4,7 @@
 title: DQN, Double DQN and the DQV family on the poster's four tasks
 algos: [dqn, ddqn, dqv, dqvmax]
 seeds: 15
-n_timesteps: 20000
+n_timesteps: 16000
 preset: none
 
 envs:

@@ -209,7 +209,7 @@ class ActingAlgorithm(OffPolicyAlgorithm):
             new_obs, rewards = normalizer.old_obs, normalizer.old_reward
         self._check_finite("reward", rewards, step)
         self._check_finite("observation", new_obs, step)
-        for env in dones.nonzero()[0]:
+        for env in dones.nonzero()[0].tolist():
             final = infos[env].get("terminal_observation", 0)
             rows = {key: [entry] for key, entry in final.items()} if isinstance(final, dict) else [final]
             self._check_finite("observation", rows, step, first_env=env)
@@ -225,14 +225,17 @@ class ActingAlgorithm(OffPolicyAlgorithm):
             return None
         self._masks = self._read_masks()
         reached = self._masks.copy()
-        for env in dones.nonzero()[0]:
+        for env in dones.nonzero()[0].tolist():
             if not infos[env].get("TimeLimit.truncated", False):
                 reached[env] = True  # nothing is bootstrapped from a terminal state
             elif (final := infos[env].get(masks.FINAL_MASK_KEY)) is None:
                 reached[env] = False
             else:
                 reached[env] = final
-                masks.check_masks(reached | (np.arange(self.n_envs) != env)[:, None], *reached.shape, " at its time limit")
+                if not reached[env].any():
+                    raise ValueError(
+                        f"Environment {env} has no legal action at its time limit, in a state that is not terminal."
+                    )
         return reached
 
     def _store_transition(

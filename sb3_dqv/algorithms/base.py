@@ -10,8 +10,8 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import dqn
-from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common import callbacks
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
@@ -27,6 +27,7 @@ from sb3_dqv.networks import ValueNetwork
 from sb3_dqv.policies import CnnPolicy, DQVPolicy, MlpPolicy, MultiInputPolicy
 from sb3_dqv.replay import FrameReplayBuffer
 from sb3_dqv.replay.stores import holds_frames
+from sb3_dqv.streams import global_streams
 from sb3_dqv.update.batch import Outcomes
 from sb3_dqv.update.updater import Updater
 
@@ -67,7 +68,10 @@ def _leaves_v_alone(callback: Any) -> bool:
     if callback is None:
         return True
     known = type(callback) in QUIET_CALLBACKS or vars(type(callback)).get("leaves_v_alone", False)
-    children = [*getattr(callback, "callbacks", []), *(getattr(callback, n, None) for n in ("callback", "callback_on_new_best"))]
+    children = [
+        *getattr(callback, "callbacks", []),
+        *(getattr(callback, n, None) for n in ("callback", "callback_on_new_best")),
+    ]
     return known and all(map(_leaves_v_alone, children))
 
 
@@ -118,7 +122,7 @@ class ValueAlgorithm(ResumableAlgorithm):
     has_v: ClassVar[bool] = False
     target_of: ClassVar[str]
     default_initial_eps: ClassVar[float] = 0.5
-    train_freq: TrainFreq
+    train_freq: TrainFreq  # type: ignore[assignment]
     q_net: ValueNetwork
     q_net_target: ValueNetwork
 
@@ -161,7 +165,7 @@ class ValueAlgorithm(ResumableAlgorithm):
     ) -> None:
         super().__init__(
             DQN_POLICIES.get(policy, policy),  # type: ignore[arg-type]
-            None if env is None else self._wrap_env(env, verbose),  # type: ignore[arg-type]
+            None if env is None else self._wrap_env(env, verbose),
             learning_rate,  # type: ignore[arg-type]
             buffer_size,
             learning_starts,
@@ -293,7 +297,7 @@ class ValueAlgorithm(ResumableAlgorithm):
                         self.train(gradient_steps=steps, batch_size=self.batch_size)
             self._read_losses(self._updater)
         finally:
-            self._updater = None
+            self._updater, self._streams_at_stop = None, global_streams()
         callback.on_training_end()
         return self
 

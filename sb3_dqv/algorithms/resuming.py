@@ -38,6 +38,7 @@ class ResumableAlgorithm(ActingAlgorithm):
     _progress_line = (0, 1.0, 1)  # progress_remaining falls from (this step, this value) to 0 at this step
     _refill_until = 0
     _saved_streams: dict[str, Any] | None = None  # from a file, until learn() takes them up
+    _streams_at_stop: dict[str, Any] | None = None  # as learn() left them, whatever the program has drawn since
     saved_normalization: dict[str, Any] | None = None  # VecNormalize's statistics when the file was written
 
     @property
@@ -84,7 +85,7 @@ class ResumableAlgorithm(ActingAlgorithm):
             raise ValueError(f"Action masks need the default replay buffer: {type(buffer).__name__} cannot store them.")
         resuming = not reset_num_timesteps and self.num_timesteps > 0
         if resuming:
-            self._extend_run(self.num_timesteps + total_timesteps)
+            self._extend_run(total_timesteps)
         else:
             self._run_id, self._refill_until = uuid.uuid4().hex, 0
             self._first_budget, self._progress_line = total_timesteps, (0, 1.0, total_timesteps)
@@ -100,29 +101,33 @@ class ResumableAlgorithm(ActingAlgorithm):
             result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if resuming and self._saved_streams is not None:
             set_global_streams(self._saved_streams)
-        self._saved_streams, self._deferred = None, ()
+        self._saved_streams, self._streams_at_stop, self._deferred = None, None, ()
         first_obs = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
         self._check_finite("observation", first_obs, self.num_timesteps)
         self._masks = self._read_masks() if has_masks else None
         self._advance_schedules()
         return result
 
-    def _extend_run(self, end: int) -> None:
-        progress = self._current_progress_remaining
-        if end > self._progress_line[2]:
-            for name, schedule in (("learning_rate", self.lr_schedule), ("v_learning_rate", self.v_lr_schedule)):
-                if schedule(progress) <= 0 < schedule(1.0):
-                    raise ValueError(
-                        f"The learning rate schedule ({name}) has reached zero, so more steps would learn nothing. "
-                        f"Give a new one: load(..., {name}=1e-4), or -params {name}:1e-4 in the zoo."
-                    )
-            self._progress_line = (self.num_timesteps, progress, end)
+    def check_extension(self, n_steps: int) -> None:
+        """Refuse to go on past the end of a learning rate schedule that has reached zero."""
+        extends = self.num_timesteps + n_steps > self._progress_line[2]
+        for name, schedule in (("learning_rate", self.lr_schedule), ("v_learning_rate", self.v_lr_schedule)):
+            if extends and schedule(self._current_progress_remaining) <= 0 < schedule(1.0):
+                raise ValueError(
+                    f"The learning rate schedule ({name}) has reached zero, so more steps would learn nothing. "
+                    f"Give a new one: load(..., {name}=1e-4), or -params {name}:1e-4 in the zoo."
+                )
+
+    def _extend_run(self, n_steps: int) -> None:
+        self.check_extension(n_steps)
+        if (end := self.num_timesteps + n_steps) > self._progress_line[2]:
+            self._progress_line = (self.num_timesteps, self._current_progress_remaining, end)
         assert self.replay_buffer is not None
         if self.replay_buffer.size() == 0:
             self._refill_until = self.num_timesteps + max(self.learning_starts, self.batch_size)
 
     def _excluded_save_params(self) -> list[str]:
-        transient = ["q_net", "v_net", "q_net_target", "v_net_target", "_updater", "_masks", "_deferred"]
+        transient = ["q_net", "v_net", "q_net_target", "v_net_target", "_updater", "_masks", "_deferred", "_streams_at_stop"]
         return [*super()._excluded_save_params(), *transient, "lr_schedule", "v_lr_schedule", "exploration_schedule"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
@@ -139,7 +144,7 @@ class ResumableAlgorithm(ActingAlgorithm):
         self._settle()
         self.policy.check_finite()
         extras = {"format_version": storage.MODEL_FORMAT, "algorithm": self.algorithm}
-        extras["_saved_streams"] = self._saved_streams or global_streams()
+        extras["_saved_streams"] = self._saved_streams or self._streams_at_stop or global_streams()
         if (normalizer := self._vec_normalize_env) is not None:
             extras["saved_normalization"] = {k: v for k, v in vars(normalizer).items() if k in ("obs_rms", "ret_rms")}
         snapshot = copy.copy(self)
@@ -148,7 +153,7 @@ class ResumableAlgorithm(ActingAlgorithm):
             super(ResumableAlgorithm, snapshot).save(file, exclude, include)
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls: type[SelfResumable],
         path: PathOrStream,
         env: GymEnv | str | None = None,

@@ -101,8 +101,8 @@ class FrameReplayBuffer(ReplayBuffer):
             raise AttributeError(f"Images are stored compressed, so there is no array `{name}`. Use sample().")
         return arrays.get(None, arrays)
 
-    observations = property(lambda self: self._arrays("observations"))  # type: ignore[assignment]
-    next_observations = property(lambda self: self._arrays("next_observations"))  # type: ignore[assignment]
+    observations = property(lambda self: self._arrays("observations"))
+    next_observations = property(lambda self: self._arrays("next_observations"))
 
     @property
     def n_usable(self) -> int:
@@ -224,7 +224,7 @@ class FrameReplayBuffer(ReplayBuffer):
         pairs = {key: store.take(slots, last, self.channels_last) for key, store in self._stores.items()}
         obs, next_obs = pairs[None] if None in pairs else ({key: pair[i] for key, pair in pairs.items()} for i in (0, 1))
         terminal = self.dones.take(last) & ~self.timeouts.take(last)
-        samples = (Samples if None in pairs else DictSamples)(
+        samples: Any = (Samples if None in pairs else DictSamples)(
             observations=self._tensor(self._normalize_obs(obs, env)),
             actions=self._tensor(self.actions.reshape(-1, self.action_dim).take(slots, axis=0)),
             next_observations=self._tensor(self._normalize_obs(next_obs, env)),

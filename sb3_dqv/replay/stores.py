@@ -48,7 +48,7 @@ class ArrayStore:
 
     def __init__(self, space: spaces.Space, n_rows: int, n_envs: int) -> None:
         shape = get_obs_shape(space)
-        self.observations = np.zeros((n_rows, n_envs, *shape), space.dtype)  # type: ignore[arg-type]
+        self.observations = np.zeros((n_rows, n_envs, *shape), space.dtype)
         self.next_observations = np.zeros(self.observations.shape, space.dtype)
 
     def add(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:

@@ -54,8 +54,18 @@ def _for_dqn(algo: str, entry: dict[str, Any]) -> None:
         entry["replay_buffer_kwargs"] = {"n_steps": n_steps, "gamma": entry.get("gamma", 0.99)}
 
 
-def make_entry(algo: str, env: str, preset: str, overrides: dict[str, Any]) -> dict[str, Any]:
+def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """``policy_kwargs`` merge, so that naming an architecture does not drop a preset's optimiser. All else is replaced."""
+    merged, both = {**below, **above}, [layer.get("policy_kwargs") for layer in (below, above)]
+    if all(both):
+        as_code = "{" + ", ".join(f"**{kwargs if isinstance(kwargs, str) else repr(kwargs)}" for kwargs in both) + "}"
+        merged["policy_kwargs"] = both[0] | both[1] if all(isinstance(kwargs, dict) for kwargs in both) else as_code  # type: ignore[operator]
+    return merged
+
+
+def make_entry(algo: str, env: str, preset: str, layers: list[dict[str, Any]]) -> dict[str, Any]:
     """The algorithm's own entry, with our preprocessing for the environment, and the study's settings on top."""
+    overrides = functools.reduce(_overlay, layers)
     entry = {key: value for key, value in _zoo_entry(algo, env, preset).items() if key not in ENV_KEYS}
     entry.update({key: value for key, value in _zoo_entry("dqv", env, preset).items() if key in ENV_KEYS})
     if "exploration_fraction" in overrides:
@@ -66,7 +76,7 @@ def make_entry(algo: str, env: str, preset: str, overrides: dict[str, Any]) -> d
         raise ValueError(f"{algo} has no hyperparameter {name!r}. Set it under the algorithms that do, in `algos`.")
     if isinstance(overrides.get("loss"), str):
         overrides = {**overrides, "loss": overrides["loss"].lower()}
-    entry = clean_entry({**entry, **overrides}, known)
+    entry = clean_entry(_overlay(entry, overrides), known)
     if algo in DQN_LIKE:
         _for_dqn(algo, entry)
     if algo in (*ALGORITHMS, *DQN_LIKE) and "." not in str(entry["policy"]):

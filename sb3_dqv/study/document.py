@@ -21,7 +21,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)  # a date in a name stays text
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # a date in a name stays text
 
 
 def _check_size(root: yaml.Node) -> None:

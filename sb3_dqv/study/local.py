@@ -32,7 +32,8 @@ def run_locally(runs: list[Run], root: Path, gym_packages: list[str], jobs: int 
     jobs = min(jobs or cores, len(runs))
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     context.set_forkserver_preload([worker.__name__, "torch._dynamo"])  # seconds of imports, paid once
-    waiting, running = runs[::-1], {}
+    waiting = runs[::-1]
+    running: dict[Any, tuple[Any, Run]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < jobs:

@@ -48,7 +48,9 @@ def _job(run: Run, root: Path, gym_packages: list[str], threads: int, device: st
 
 def _in_queue(arrays: set[str]) -> bool:
     """Asks squeue, since sacct needs accounting. A controller that does not answer may still have our jobs."""
-    query = subprocess.run(["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%F"], capture_output=True, text=True)
+    query = subprocess.run(
+        ["squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%F"], capture_output=True, text=True
+    )
     return query.returncode != 0 or not arrays.isdisjoint(query.stdout.split())
 
 
@@ -80,7 +82,9 @@ def run_on_slurm(runs: list[Run], root: Path, gym_packages: list[str], resources
         except submitit.core.utils.FailedJobError as error:
             raise ValueError(f"Slurm refused the jobs: {error}") from error
     arrays = {job.job_id.partition("_")[0] for job in jobs}
-    print(f"Submitted Slurm job {', '.join(sorted(arrays))}. It goes on if you stop this command; scancel stops it.", flush=True)
+    print(
+        f"Submitted Slurm job {', '.join(sorted(arrays))}. It goes on if you stop this command; scancel stops it.", flush=True
+    )
     while _in_queue(arrays):
         yield
         time.sleep(POLL_SECONDS)

@@ -123,9 +123,11 @@ def _expand(document: dict[str, Any], default_title: str) -> Study:
     for env, variant, values in itertools.product(envs, variants, itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
         for algo, narrowest in variant_algos[variant].items():
-            layers = {**common, **algos[algo], **envs[env], **variants[variant], **narrowest, **point}
+            layers = [common, algos[algo], envs[env], variants[variant], narrowest, point]
             entry = json.loads(json.dumps(arms.make_entry(algo, env, preset, layers)))
-            label = ", ".join(f"{name}={entry.get(name, value)}" for name, value in point.items())
+            label = ", ".join(
+                f"{name}={value if isinstance(value, dict) else entry.get(name, value)}" for name, value in point.items()
+            )
             cells.append((algo, env, variant, label, entry, _evaluation(evaluation, env, entry["n_timesteps"])))
     if len({cell[:4] for cell in cells}) < len(cells):
         raise ValueError("The grid has a value twice.")

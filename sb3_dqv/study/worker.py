@@ -56,7 +56,9 @@ class EpisodeLog(BaseCallback):
         for info in self.locals["infos"]:
             if "episode" in info:
                 with self.file.open("a", newline="") as file:
-                    csv.writer(file).writerow((self.num_timesteps, f"{time.monotonic() - self._start:.3f}", info["episode"]["r"]))
+                    csv.writer(file).writerow(
+                        (self.num_timesteps, f"{time.monotonic() - self._start:.3f}", info["episode"]["r"])
+                    )
         return True
 
 
@@ -188,7 +190,11 @@ def execute(
                 return None
             write_json(folder / SETTINGS, dataclasses.asdict(run))
             (folder / ERROR).unlink(missing_ok=True)
-            with (folder / OUTPUT).open("a", 1, "utf-8") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
+            with (
+                (folder / OUTPUT).open("a", 1, "utf-8") as log,
+                contextlib.redirect_stdout(log),
+                contextlib.redirect_stderr(log),
+            ):
                 try:
                     zoo.register()
                     for package in gym_packages:

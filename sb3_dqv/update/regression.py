@@ -95,7 +95,7 @@ _ONE = th.tensor(1.0, device="cpu")
 def summarize(fits: list[Fit], loss: str) -> th.Tensor:
     """The mean loss and the mean prediction of several steps."""
     predictions = th.cat([fit.predictions for fit in fits])
-    losses = LOSSES[loss](predictions, th.cat([fit.targets for fit in fits]), reduction="none")  # type: ignore[operator]
+    losses = LOSSES[loss](predictions, th.cat([fit.targets for fit in fits]), reduction="none")
     if weights := [fit.weights for fit in fits if fit.weights is not None]:
         losses *= th.cat(weights)
     return th.stack([losses.mean(), predictions.mean()])

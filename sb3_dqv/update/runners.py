@@ -98,7 +98,9 @@ class ConvRunner(Runner):
         for weight, bias, stride in self._convolutions:
             (n, height, width, channels), (n_filters, _, tall, wide) = images.shape, weight.shape
             grid, row = (n, (height - tall) // stride + 1, (width - wide) // stride + 1), width * channels
-            patches = images.as_strided((*grid, tall, wide * channels), (height * row, stride * row, stride * channels, row, 1))
+            patches = images.as_strided(
+                (*grid, tall, wide * channels), (height * row, stride * row, stride * channels, row, 1)
+            )
             filters = weight.permute(0, 2, 3, 1).reshape(n_filters, -1)
             images = F.linear(patches.reshape(-1, filters.shape[1]), filters, bias).relu_().view(*grid, n_filters)
         return _dense_activations(self._dense, images.permute(0, 3, 1, 2))[-1]

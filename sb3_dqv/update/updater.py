@@ -40,7 +40,8 @@ class Updater:
         for name, network in policy.named_children():
             if name.endswith(("_net", "_net_target")):
                 setattr(self, name, make_runner(network, self.plain))  # type: ignore[arg-type]
-        self._prepare = make_preprocessor(policy.observation_space, policy.normalize_images) if self.plain else lambda x: x
+        preprocess = make_preprocessor(policy.observation_space, policy.normalize_images, policy.rescale_inputs)
+        self._prepare = preprocess if self.plain else lambda x: x
         self._first_action = int(policy.action_space.start)
         self._helper: ThreadPoolExecutor | None = None
         self.v_rate = 0.0  # for V's next step. Its optimiser may still be busy with the last.

@@ -1,6 +1,7 @@
 """Making ``rl_zoo3.benchmark`` work from any folder, and score our Atari agents by the no-op regime."""
 
 import functools
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -38,7 +39,7 @@ def _score_by_noop(options: dict[str, Any]) -> int:
 def _call(command: list[Any]) -> int:
     """Stands in for ``subprocess.call(["python", "enjoy.py", ...])``, which needs a checkout of the zoo."""
     arguments = [getattr(word, "gym_id", word) for word in command[2:]]
-    options = dict(zip(arguments, arguments[1:], strict=False))
+    options = dict(itertools.pairwise(arguments))
     if options["--algo"] in ALGORITHMS and ExperimentManager.is_atari(options["--env"]):
         return _score_by_noop(options)
     if options["--algo"] not in ALGORITHMS and Path("enjoy.py").exists():

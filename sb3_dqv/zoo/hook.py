@@ -37,7 +37,7 @@ class ZooFinder:
 
             def execute_and_register(module: "type(os)") -> None:  # type: ignore[valid-type]
                 execute(module)
-                if module.__name__ == name:  # type: ignore[attr-defined]
+                if module.__name__ == name:
                     _register()
 
             spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import shutil
 import signal
 import sys
 from collections import OrderedDict
@@ -139,6 +140,19 @@ class DQVManager(TuningManager):
                 print(f"{buffer_file} is from another moment than the model: the loaded policy will refill a new one.")
         print(f"Resuming from step {model.num_timesteps}, for {self.n_timesteps} more")
         return model
+
+    def setup_experiment(self) -> Any:
+        """A run that cannot start leaves no folder, which ``enjoy`` would take for the latest run."""
+        is_new = not Path(self.save_path).exists()
+        try:
+            result: Any = super().setup_experiment()
+            if result is not None and self.continue_training:
+                result[0].check_extension(self.n_timesteps)
+        except Exception:
+            if is_new:
+                shutil.rmtree(self.save_path, ignore_errors=True)
+            raise
+        return result
 
     def create_callbacks(self) -> None:
         own = list(self.callbacks)

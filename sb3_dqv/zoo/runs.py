@@ -69,7 +69,7 @@ class SavedAgent:
 
     def load(self, device: str = "auto") -> BaseAlgorithm:
         read_model_header(self.model_file)
-        known = {**ALGOS, **ALGORITHMS}
+        known: dict[str, Any] = {**ALGOS, **ALGORITHMS}
         if self.algo and self.algo not in known:
             raise settings.unknown("algorithm", self.algo, known)
         algorithm = known[self.algo] if self.algo else _algorithm_of(self.model_file)

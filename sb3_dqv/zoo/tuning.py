@@ -10,6 +10,7 @@ from typing import Any
 
 import optuna
 from gymnasium import spaces
+from optuna.storages.journal import JournalFileBackend
 from rl_zoo3.callbacks import TrialEvalCallback
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
@@ -32,9 +33,9 @@ class TuningManager(EnvManager):
         if storage.endswith(".log"):
             if not Path(storage).is_file():
                 raise FileNotFoundError(f"There is no Optuna journal {storage}.")
-            storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(storage))
+            storage = optuna.storages.JournalStorage(JournalFileBackend(storage))
         trials = optuna.load_study(study_name=self.study_name, storage=storage).trials
-        if self.trial_id not in range(len(trials)):
+        if self.trial_id is None or self.trial_id not in range(len(trials)):
             raise ValueError(f"--trial-id must be in [0, {len(trials) - 1}] for this study, not {self.trial_id}.")
         trial = trials[self.trial_id]
         print(f"Using the settings of trial {trial.number}, which ran with --seed {trial.user_attrs.get('seed')}")

@@ -1,0 +1,56 @@
+"""The statistics of a report. A sample is always one number per seed."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+N_RESAMPLES = 5000
+
+
+def interquartile_mean(scores: ArrayLike) -> float:
+    """The mean of the scores without the lowest and the highest quarter (rounded down)."""
+    return float(stats.trim_mean(scores, 0.25))
+
+
+def bootstrap_interval(*strata: ArrayLike) -> tuple[float, float]:
+    """
+    The 95% percentile interval of the interquartile mean. NaN unless every stratum has two scores.
+
+    :param strata: One sample per environment. Each is resampled on its own, and they are then pooled.
+    """
+    if min(np.size(sample) for sample in strata) < 2:
+        return np.nan, np.nan
+    rng = np.random.default_rng(0)
+    resamples = np.hstack([rng.choice(np.asarray(sample), (N_RESAMPLES, np.size(sample))) for sample in strata])
+    low, high = np.percentile(stats.trim_mean(resamples, 0.25, axis=1), [2.5, 97.5])
+    return float(low), float(high)
+
+
+def mann_whitney(first: ArrayLike, second: ArrayLike) -> tuple[float, float]:
+    """U of the first sample, and the two-sided p-value. NaNs are left out."""
+    first, second = (np.asarray(sample, dtype=float) for sample in (first, second))
+    first, second = first[~np.isnan(first)], second[~np.isnan(second)]
+    if not (len(first) and len(second)):
+        return np.nan, np.nan
+    if np.ptp(np.concatenate([first, second])) == 0:  # all tied: the approximation would divide by zero
+        return len(first) * len(second) / 2, 1.0
+    result = stats.mannwhitneyu(first, second, alternative="two-sided")
+    return float(result.statistic), float(result.pvalue)
+
+
+def holm(p_values: ArrayLike) -> np.ndarray:
+    """Holm's step-down adjustment of a family of p-values, in their given order."""
+    raw = np.asarray(p_values, dtype=float)
+    order = np.argsort(raw)
+    adjusted = np.empty_like(raw)
+    adjusted[order] = np.minimum(np.maximum.accumulate(raw[order] * np.arange(len(raw), 0, -1)), 1)
+    return adjusted
+
+
+def poster_band(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """
+    For each column, the means of the two lowest and of the two highest seeds. NaNs are left out.
+
+    :param samples: Shape (seeds, points)
+    """
+    return np.nanmean(np.sort(samples, axis=0)[:2], axis=0), -np.nanmean(np.sort(-samples, axis=0)[:2], axis=0)

@@ -1,0 +1,54 @@
+import dataclasses
+import runpy
+import sys
+
+import pytest
+import yaml
+from helpers import ROOT, run
+
+from sb3_dqv import DQV
+from sb3_dqv.study import worker
+from sb3_dqv.study.spec import read_study
+from sb3_dqv.zoo import entries
+
+N_RUNS = {"table1": 60, "fig1": 75, "fig2": 40, "fig3": 180, "poster": 240, "poster_grid": 1280}
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/studies/*.yml")), ids=lambda file: file.stem)
+def test_one_cell_of_each_study(file, tmp_path):
+    study = read_study(file)
+    assert len(study.runs) == N_RUNS[file.stem] and f"Cost: {len(study.runs):,} runs" in file.read_text()
+    cell = study.runs[-1]
+    short = {"max_num_frames_per_episode": 200} if "NoFrameskip" in cell.env else {"max_episode_steps": 20}
+    tiny = {**cell.hyperparams, "n_timesteps": 48, "learning_starts": 40, "env_kwargs": short}
+    cell = dataclasses.replace(cell, hyperparams=tiny, evaluation={**cell.evaluation, "final_episodes": 1})
+    worker.execute(cell, tmp_path, [], 1, "cpu", ())
+    assert cell.status(tmp_path) == "finished", cell.error(tmp_path)
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch, capsys):
+    def run_example(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def test_atari(example):
+    assert "Table I" in example("atari.py", "--steps", "120", "--games", "1", "--game", "Boxing")
+
+
+def test_resume(example, tmp_path):
+    for total in (150, 300):
+        example("resume.py", "--steps", "150")
+        assert DQV.load(tmp_path / "runs/resume/model").num_timesteps == total
+
+
+def test_two_workers_share_a_study_and_its_best_trial_becomes_an_entry(tmp_path):
+    output = run([sys.executable, ROOT / "examples/tune.py", "--trials", "2", "--steps", "200"], tmp_path)
+    assert "Best of 4 trials, 4 of them different" in output
+    entry = yaml.safe_load((tmp_path / "runs/tuning/best.yml").read_text())["CartPole-v1"]
+    assert entries.clean_entry(entry, entries.known_keys("dqvmax")) == entry and "v_learning_rate" in entry

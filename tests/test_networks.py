@@ -1,0 +1,72 @@
+import envs
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+
+from sb3_dqv import DDQN, DQV, DQVMax
+
+ATARI = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+DICT = spaces.Dict(image=spaces.Box(0, 255, (1, 36, 36), np.uint8), vector=spaces.Box(-1, 1, (2,)))
+
+
+def count(*networks):
+    return sum(parameter.numel() for parameter in {p for network in networks for p in network.parameters()})
+
+
+@pytest.mark.parametrize("cls", [DQV, DQVMax])
+@pytest.mark.parametrize(
+    ("architecture", "expected"),
+    [
+        ("separate", 3_371_847),
+        ("hard", 1_687_719),
+        ("dueling-3rd", 3_293_863),
+        ("dueling-2nd", 4_342_439),
+        ("dueling-1st", 8_241_831),
+        ("tiny", 214_743),
+    ],
+)
+def test_parameter_counts(cls, architecture, expected):
+    model = cls("CnnPolicy", envs.Spaced(ATARI, spaces.Discrete(6)), policy_kwargs={"architecture": architecture})
+    assert count(model.q_net, model.v_net) == expected
+    online, target = getattr(model, cls.target_of), getattr(model, f"{cls.target_of}_target")
+    assert count(model.policy) == expected + count(online) == expected + count(target)
+
+
+@pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", spaces.Box(-1, 1, (3,))), ("MultiInputPolicy", DICT)])
+def test_hard_shares_all_but_the_output(policy, space):
+    model = DQV(policy, envs.Spaced(space), policy_kwargs={"architecture": "hard"})
+    assert count(model.q_net, model.v_net) == count(model.q_net) + 65
+
+
+@pytest.mark.parametrize(
+    ("cls", "policy", "space", "architecture", "message"),
+    [
+        (DQV, "MlpPolicy", spaces.Box(-1, 1, (3,)), "tiny", "needs CnnPolicy"),
+        (DQV, "MultiInputPolicy", DICT, "dueling-3rd", "needs CnnPolicy"),
+        (DDQN, "CnnPolicy", ATARI, "hard", "DDQN has no V"),
+        (DQV, "CnnPolicy", ATARI, "dueling", "must be one of"),
+    ],
+)
+def test_meaningless_combinations_are_refused(cls, policy, space, architecture, message):
+    with pytest.raises(ValueError, match=message):
+        cls(policy, envs.Spaced(space), policy_kwargs={"architecture": architecture})
+
+
+def test_rescaling_touches_only_bounded_entries():
+    space = spaces.Box(np.float32([0, -np.inf, 3]), np.float32([4, np.inf, 3]))
+    model = DQV("MlpPolicy", envs.Spaced(space), policy_kwargs={"net_arch": [], "rescale_inputs": True})
+    model.q_net.head[0].load_state_dict({"weight": th.eye(3), "bias": th.zeros(3)})
+    assert model.q_values(np.float32([[0, 7, 3], [3, -7, 3]])).tolist() == [[-1, 7, 3], [0.5, -7, 3]]
+
+
+def test_he_initialisation():
+    model = DQV("CnnPolicy", envs.Spaced(ATARI), policy_kwargs={"architecture": "tiny", "he_init": True}, seed=0)
+    for network in (model.q_net, model.v_net, model.v_net_target):
+        assert network.features_extractor.linear[0].weight.std().item() == pytest.approx((2 / 784) ** 0.5, rel=0.02)
+
+
+def test_parameter_vectors_survive_channels_last():
+    first, second = (DQV("CnnPolicy", envs.Walk(image=True), seed=seed).policy for seed in (0, 1))
+    second.load_from_vector(first.parameters_to_vector())
+    th.testing.assert_close(first.state_dict(), second.state_dict())

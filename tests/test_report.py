@@ -1,0 +1,82 @@
+"""Reports of made-up results, whose tables can be worked out by hand."""
+
+import dataclasses
+import json
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT
+
+from sb3_dqv import cli
+from sb3_dqv.study.folder import write_json
+from sb3_dqv.study.results import Results
+from sb3_dqv.study.spec import read_study
+
+HOSTILE = "=1+1 <script>alert(1)</script> $\\x{ ../.."
+
+
+def make_up(folder, text, score):
+    """Each run scores 0 up to step 200 + 100·seed, then 10, and ends with ``score(run)``."""
+    (folder / "study.yml").write_text(text)
+    study = read_study(folder / "study.yml")
+    study.claim(folder)
+    for run in study.runs:
+        steps = np.arange(10, 1001, 10)
+        write_json(run.folder(folder) / "run.json", dataclasses.asdict(run))
+        write_json(run.folder(folder) / "result.json", {"scores": [score(run) - 1, score(run) + 1]})
+        episodes = pd.DataFrame({"step": steps, "seconds": steps / 100, "score": 10 * (steps > 200 + 100 * run.seed)})
+        episodes.to_csv(run.folder(folder) / "episodes.csv", index=False)
+        (run.folder(folder) / "value_bias.csv").write_text(
+            f"step,mean_max_q,mean_v,mean_return,n_states\n1000,{run.seed},nan,1,5\n"
+        )
+    return study
+
+
+def test_tables_page_and_files(tmp_path):
+    text = "algos: [dqn, dqv, dqvmax]\nenvs: {Pong: {target_score: 10}, CrazyClimber: }\nseeds: 5\nn_timesteps: 1000\n"
+    text += f"title: {json.dumps(HOSTILE)}\nvariants: {{{json.dumps(HOSTILE)}: }}"
+    study = make_up(tmp_path, text, lambda run: {"dqn": 0, "dqv": 10, "dqvmax": 5}[run.algo] + run.seed)
+    assert all(tmp_path / "variants" in run.folder(tmp_path).resolve().parents for run in study.runs)
+    assert cli.main(["report", str(tmp_path)]) == 0
+
+    scores = pd.read_csv(tmp_path / "final_scores.csv").fillna("")[:3]
+    assert scores[["mean", "IQM", "rank"]].to_numpy().tolist() == [[2, 2, ""], [12, 12, "best"], [7, 7, "second"]]
+    assert scores["std"].tolist() == pytest.approx([2.5**0.5] * 3)
+    tests = pd.read_csv(tmp_path / "score_tests.csv")
+    assert tests["p"].tolist() == pytest.approx([2 / 252] * 6) and tests["p (Holm)"].tolist() == pytest.approx([6 / 252] * 6)
+    assert pd.read_csv(tmp_path / "steps_to_score.csv").loc[0, ["reached", "median steps"]].tolist() == [5, 500]
+    assert pd.read_csv(tmp_path / "value_bias.csv")["overestimate"].tolist() == [1] * 6
+    assert pd.read_csv(tmp_path / "table_i.csv")["Table I DQV-Max"].fillna(-1).tolist() == [21, -1]
+
+    page = (tmp_path / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;" in page and "uncorrected" in page and "1000131.00" in page
+    assert re.findall(r'(?:src|href)="(?!#)(.{14})', page) == ["data:image/png"] * 6 and len(list(tmp_path.glob("*.png"))) == 6
+
+
+def test_a_grid_point_is_chosen_for_all_algorithms_jointly(tmp_path):
+    text = "algos: [dqn, dqv]\nenvs: [CartPole-v1]\nn_timesteps: 1000\ngrid: {gamma: [0.5, 0.9]}"
+    scores = {("dqn", 0.5): 10, ("dqv", 0.5): 0, ("dqn", 0.9): 6, ("dqv", 0.9): 6}
+    make_up(tmp_path, text, lambda run: scores[run.algo, run.hyperparams["gamma"]])
+    assert cli.main(["report", str(tmp_path)]) == 0
+    assert pd.read_csv(tmp_path / "grid.csv")[["mean score", "chosen"]].to_numpy().tolist() == [[5, False], [6, True]]
+    assert pd.read_csv(tmp_path / "final_scores.csv")["mean"].tolist() == [6, 6]
+
+
+def test_a_foreign_run_is_left_out_and_a_half_written_line_is_skipped(tmp_path):
+    first, second = make_up(tmp_path, "algos: [dqv]\nenvs: [CartPole-v1]\nseeds: 2\nn_timesteps: 1000", lambda run: 1).runs
+    other = dataclasses.replace(first, hyperparams={**first.hyperparams, "tau": 0.5})
+    write_json(first.folder(tmp_path) / "run.json", dataclasses.asdict(other))
+    with (second.folder(tmp_path) / "episodes.csv").open("a") as file:
+        file.write("1010,10.")
+    assert [(result.status, len(result.episodes)) for result in Results(tmp_path).all] == [("left out", 0), ("finished", 100)]
+
+
+def test_a_study_folder_of_format_1_opens_and_a_newer_one_is_refused(tmp_path, capsys):
+    folder = shutil.copytree(ROOT / "tests/fixtures/format-1/study", tmp_path / "study")
+    assert cli.main(["report", str(folder)]) == 0
+    assert pd.read_csv(folder / "runs.csv")["status"].tolist() == ["finished"] * 2
+    (folder / "study.json").write_text('{"format_version": 2}')
+    assert cli.main(["report", str(folder)]) == 2 and "newer" in capsys.readouterr().err

@@ -1,0 +1,36 @@
+"""Hand-worked cases."""
+
+import numpy as np
+import pytest
+
+from sb3_dqv.study import statistics
+
+
+def test_interquartile_mean():
+    assert statistics.interquartile_mean([100, 1, 2, 3, 4, 5, 6, -50]) == 3.5
+    assert statistics.interquartile_mean([1, 2, 9]) == 4
+
+
+def test_bootstrap_interval():
+    # The resamples of two seeds have means 0, 1 and 2, with probabilities 1/4, 1/2 and 1/4.
+    assert statistics.bootstrap_interval([0, 2]) == (0, 2)
+    # Strata keep their sizes, so two constant games leave no uncertainty.
+    assert statistics.bootstrap_interval([0, 0], [1, 1]) == (0.5, 0.5)
+    assert np.isnan(statistics.bootstrap_interval([3])).all()
+
+
+def test_mann_whitney():
+    # Of the 20 ways to split six ranks in two, 1 gives U = 0 and 1 more gives U = 1; both tails count.
+    assert statistics.mann_whitney([1, 2, 3], [4, 5, 6, np.nan]) == pytest.approx((0, 2 / 20))
+    assert statistics.mann_whitney([3, 5, 6], [1, 2, 4]) == pytest.approx((8, 4 / 20))
+    assert statistics.mann_whitney([500, 500], [500, 500]) == (2, 1)
+
+
+def test_holm():
+    assert statistics.holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert statistics.holm([0.6, 0.7]).tolist() == [1, 1]
+
+
+def test_poster_band():
+    low, high = statistics.poster_band(np.array([[1, 5], [3, np.nan], [10, 7], [20, 9], [4, np.nan]]))
+    assert (low.tolist(), high.tolist()) == ([2, 6], [15, 8])

@@ -1,0 +1,86 @@
+import pytest
+from helpers import ROOT
+
+from sb3_dqv.study.spec import read_study
+
+SMALLEST = """\
+algos: [dqn, qrdqn, ddqn, dqv, dqvmax]
+envs: [CartPole-v1]
+seeds: 15
+n_timesteps: 50000
+hyperparams:
+  learning_starts: 200
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_text(text, encoding="utf-8"):
+        (tmp_path / "study.yml").write_bytes(text.encode(encoding))
+        return read_study(tmp_path / "study.yml")
+
+    return read_text
+
+
+def test_a_file_as_people_type_and_save_it(read):
+    clean = read(SMALLEST)
+    assert len(clean.runs) == 75 and {run.hyperparams["learning_starts"] for run in clean.runs} == {200}
+    typed = "Algos: [DQN, QR-DQN, DDQN, DQV, DQV-Max]\nENVS: cartpole-V1\nseeds: 15.0\nn_timesteps: 5e4\n"
+    typed += "Hyperparams:\n  Learning_Starts: 2e2\n"
+    assert read("\ufeff" + typed.replace("\n", "\r\n")) == read(typed, "utf-16") == clean
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("seeds:", "seed:", "Unknown key 'seed'. The nearest match is 'seeds'"),
+        ("dqvmax", "dqvmx", "Unknown algorithm 'dqvmx'. The nearest match is 'dqvmax'"),
+        ("CartPole", "CartPol", "nearest match is 'CartPole-v1'"),
+        ("learning_starts", "learning_start", "nearest match is 'learning_starts'"),
+        ("200", "-1", "learning_starts must be"),
+        ("200", "200\n  learning_starts: 5", r"appears twice \(line 7\)"),
+        ("learning_starts: 200", "v_learning_rate: 0.1", "dqn has no hyperparameter 'v_learning_rate'"),
+        ("learning_starts: 200", "loss: mse", "only the Huber loss"),
+        ("learning_starts: 200", "env_wrapper: no.Such", "wrappers"),
+        ("learning_starts: 200", "policy: MLP", "nearest match is 'MlpPolicy'"),
+        ("15", "1e9", "5,000,000,000 runs"),
+        ("15", "[1, 1]", "different seeds"),
+        ("seeds: 15", "grid: {gamma: [0.9, 0.90]}", "a value twice"),
+        ("seeds: 15", "variants: {a: {algos: [ppo]}}", "not among"),
+        ("seeds: 15", "a: &a [*a]", "values, which is the limit"),
+        ("dqn, qrdqn", "dqn, DQN", "twice"),
+        ("[CartPole-v1]", "[", "not valid YAML"),
+        (SMALLEST, "", "empty"),
+    ],
+)
+def test_mistakes_are_named(read, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        read(SMALLEST.replace(old, new))
+
+
+def test_narrower_settings_win(read):
+    study = read("""
+        algos: {dqv: {tau: 0.2, gamma: 0.2}, dqn: }
+        envs: {CartPole-v1: {gamma: 0.3}, Acrobot-v1: }
+        hyperparams: {tau: 0.1, gamma: 0.1}
+        variants: {plain: , long: {algos: [dqn], n_steps: 3, gamma: 0.4}}
+        grid: {batch_size: [8, 1e1]}
+    """)
+    cells = {(run.arm, run.env[0]): run.hyperparams for run in study.runs if run.grid_point == "batch_size=10"}
+    assert len(study.runs) == 12 and len({run.folder(ROOT) for run in study.runs}) == 12
+    assert {key: (entry["tau"], entry["gamma"]) for key, entry in cells.items()} == {
+        ("DQV (plain)", "C"): (0.2, 0.3),
+        ("DQV (plain)", "A"): (0.2, 0.2),
+        ("DQN (plain)", "C"): (0.1, 0.3),
+        ("DQN (plain)", "A"): (0.1, 0.1),
+        ("DQN (long)", "C"): (0.1, 0.4),
+        ("DQN (long)", "A"): (0.1, 0.4),
+    }
+    assert cells["DQN (long)", "A"]["replay_buffer_kwargs"] == {"n_steps": 3, "gamma": 0.4}
+
+
+def test_every_arm_gets_the_same_preprocessing(read):
+    for run in read(SMALLEST.replace("CartPole-v1", "pong")).runs:
+        assert run.env == "PongNoFrameskip-v4" and run.hyperparams["env_wrapper"] == ["sb3_dqv.AtariWrapper"]
+        assert "frame_stack" not in run.hyperparams
+        assert ("FrameReplayBuffer" in run.hyperparams.get("replay_buffer_class", "")) == (run.algo in ("dqn", "qrdqn"))
