@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from typing import Any, NamedTuple
 
 
@@ -88,6 +89,14 @@ def time_one_run(agent: str, workload: Workload, device: str, scale: float) -> d
     return {"steps_per_second": steps / (time.perf_counter() - start), "updates": model._n_updates - updates_before}
 
 
+def peak_gflops() -> float:
+    """The best rate of a large matrix product on all of PyTorch's threads, which no update can beat."""
+    import torch as th
+
+    matrix = th.randn(1024, 1024)
+    return 2 * 1024**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=30)) / 1e9
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
@@ -117,6 +126,8 @@ def main() -> None:
                 with open(args.csv, "a", newline="") as file:
                     header = [] if file.tell() else [("workload", "agent", "device", "steps_per_second")]
                     csv.writer(file).writerows([*header, *((workload, agent, args.device, value) for value in values)])
+    if args.device == "cpu":
+        print(f"Matrix-product peak: {peak_gflops():.0f} GFLOP/s")
 
 
 if __name__ == "__main__":

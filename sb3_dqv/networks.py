@@ -58,7 +58,7 @@ def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool
         return lambda obs: {key: parts[key](entry) for key, entry in obs.items()}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         start = th.tensor(space.start, dtype=th.long)
-        return lambda obs: preprocess_obs(obs.long() - start.to(obs.device), space)
+        return lambda obs: preprocess_obs(obs.long() - start.to(obs.device, non_blocking=True), space)
     if normalize_images and is_image_space(space):
         return lambda obs: obs.to(th.float32, copy=True).mul_(1 / 255)
     if rescale and isinstance(space, spaces.Box) and not is_image_space(space):
@@ -66,7 +66,9 @@ def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool
         bounded = (low < high) & (high - low < NO_BOUND)
         scale = th.where(bounded, 2 / (high - low), 1).float()
         shift = th.where(bounded, -(high + low) / (high - low), 0).float()
-        return lambda obs: th.addcmul(shift.to(obs.device), obs.float(), scale.to(obs.device))
+        return lambda obs: th.addcmul(
+            shift.to(obs.device, non_blocking=True), obs.float(), scale.to(obs.device, non_blocking=True)
+        )
     return lambda obs: obs.float()
 
 

@@ -10,19 +10,14 @@ import torch as th
 
 
 def global_streams() -> dict[str, Any]:
-    """The generators that dropout, custom buffers and some environments draw from."""
-    streams = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": th.get_rng_state().numpy()}
-    if th.cuda.is_initialized():
-        streams["cuda"] = th.cuda.get_rng_state().numpy()
-    return streams
+    """The CPU's generators, which dropout, custom buffers and some environments draw from."""
+    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": th.get_rng_state().numpy()}
 
 
 def set_global_streams(streams: dict[str, Any]) -> None:
     random.setstate(streams["python"])
     np.random.set_state(streams["numpy"])
     th.set_rng_state(th.tensor(streams["torch"]))
-    if "cuda" in streams and th.cuda.is_initialized():
-        th.cuda.set_rng_state(th.tensor(streams["cuda"]))
 
 
 @contextlib.contextmanager

@@ -96,7 +96,7 @@ def test_the_zoos_own_algorithms_are_as_they_were(script, tmp_path):
     program = f"import rl_zoo3.train as t, sys; assert 'dqv' not in t.ALGOS; sys.argv[1:] = {arguments.split()}; t.train()"
     run([sys.executable, "-c", program], tmp_path, SB3_DQV_NO_HOOK="1")
     hooked, plain = (tmp_path / f"logs/dqn/CartPole-v1_{i}" for i in (1, 2))
-    assert_same_weights(DQN.load(hooked / "CartPole-v1"), DQN.load(plain / "CartPole-v1"))
+    assert_same_weights(DQN.load(hooked / "CartPole-v1.zip"), DQN.load(plain / "CartPole-v1.zip"))
     assert {file.name for file in hooked.rglob("*")} == {file.name for file in plain.rglob("*")}
     assert type(ExperimentManager(None, "dqn", "CartPole-v1", "logs")) is ExperimentManager
 

@@ -15,7 +15,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqv import masks, settings
@@ -26,7 +26,7 @@ from sb3_dqv.errors import DivergenceError
 from sb3_dqv.networks import ValueNetwork
 from sb3_dqv.policies import CnnPolicy, DQVPolicy, MlpPolicy, MultiInputPolicy
 from sb3_dqv.replay import FrameReplayBuffer
-from sb3_dqv.replay.stores import holds_frames
+from sb3_dqv.replay.stores import has_images
 from sb3_dqv.streams import global_streams
 from sb3_dqv.update.batch import Outcomes
 from sb3_dqv.update.updater import Updater
@@ -53,11 +53,6 @@ def _check_action_space(space: spaces.Space) -> None:
     else:
         advice = "sb3_dqv.DiscretizeBox and sb3_dqv.FlattenMultiDiscrete convert Box and MultiDiscrete spaces."
     raise ValueError(f"The action space must be Discrete, not {space}. {advice}")
-
-
-def _fading(rate: float | Schedule, final_fraction: float) -> Schedule:
-    schedule = FloatSchedule(rate)
-    return lambda progress: schedule(progress) * (final_fraction + (1 - final_fraction) * progress)
 
 
 def _leaves_v_alone(callback: Any) -> bool:
@@ -219,9 +214,10 @@ class ValueAlgorithm(ResumableAlgorithm):
 
     def _settle_hyperparameters(self) -> None:
         """Fill in defaults, and check every value. ``load`` skips the constructor's work, but comes through here."""
-        space = self.observation_space
-        has_images = any(map(holds_frames, space.values() if isinstance(space, spaces.Dict) else [space]))
-        defaults = {**(IMAGE_DEFAULTS if has_images else VECTOR_DEFAULTS), "exploration_initial_eps": self.default_initial_eps}
+        defaults = {
+            **(IMAGE_DEFAULTS if has_images(self.observation_space) else VECTOR_DEFAULTS),
+            "exploration_initial_eps": self.default_initial_eps,
+        }
         for name, parse in settings.PARSERS.items():
             attribute = "_stats_window_size" if name == "stats_window_size" else name
             value = getattr(self, attribute)
@@ -253,11 +249,6 @@ class ValueAlgorithm(ResumableAlgorithm):
         for name in ("q_net", "v_net", f"{self.target_of}_target"):
             if hasattr(self.policy, name):
                 setattr(self, name, getattr(self.policy, name))
-
-    def _setup_lr_schedule(self) -> None:
-        self.lr_schedule = _fading(self.learning_rate, self.lr_final_fraction)
-        v_rate = self.learning_rate if self.v_learning_rate is None else self.v_learning_rate
-        self.v_lr_schedule = _fading(v_rate, self.lr_final_fraction)
 
     def learn(
         self: SelfValueAlgorithm,

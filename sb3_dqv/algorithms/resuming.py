@@ -6,6 +6,7 @@ import inspect
 import pickle
 import uuid
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch as th
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_dqv import masks, settings
 from sb3_dqv.algorithms import buffers, storage
@@ -25,13 +27,23 @@ from sb3_dqv.streams import global_streams, set_global_streams, untouched_global
 SelfResumable = TypeVar("SelfResumable", bound="ResumableAlgorithm")
 
 
+@dataclass
+class _Fading:
+    schedule: Schedule
+    final_fraction: float
+
+    def __call__(self, progress_remaining: float) -> float:
+        return self.schedule(progress_remaining) * (self.final_fraction + (1 - self.final_fraction) * progress_remaining)
+
+
 class ResumableAlgorithm(ActingAlgorithm):
     """The layer that keeps the clocks of a run, and its files."""
 
     algorithm: ClassVar[str]
     exploration_schedule: Schedule
     exploration_steps: int | None
-    v_lr_schedule: Schedule
+    v_learning_rate: float | Schedule | None
+    lr_final_fraction: float
     _n_calls = 0  # the target network's clock
     _run_id = ""
     _first_budget = 1  # ε decays over a share of the first learn() call, however the run is extended
@@ -59,6 +71,15 @@ class ResumableAlgorithm(ActingAlgorithm):
             self._saved_streams = None
             if isinstance(buffer := vars(self).get("replay_buffer"), FrameReplayBuffer):
                 buffer.rng = self._training_rng.spawn(1)[0]
+
+    def _setup_lr_schedule(self) -> None:
+        self.lr_schedule = _Fading(FloatSchedule(self.learning_rate), self.lr_final_fraction)
+
+    @property
+    def v_lr_schedule(self) -> Schedule:
+        if self.v_learning_rate is None:
+            return self.lr_schedule
+        return _Fading(FloatSchedule(self.v_learning_rate), self.lr_final_fraction)
 
     def _advance_schedules(self) -> None:
         start, value, end = self._progress_line
@@ -128,7 +149,7 @@ class ResumableAlgorithm(ActingAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         transient = ["q_net", "v_net", "q_net_target", "v_net_target", "_updater", "_masks", "_deferred", "_streams_at_stop"]
-        return [*super()._excluded_save_params(), *transient, "lr_schedule", "v_lr_schedule", "exploration_schedule"]
+        return [*super()._excluded_save_params(), *transient, "lr_schedule", "exploration_schedule"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", *(["policy.v_optimizer"] if self.policy.with_v else [])], []
@@ -175,8 +196,8 @@ class ResumableAlgorithm(ActingAlgorithm):
             raise settings.unknown("hyperparameter", name, known)
         if "stats_window_size" in kwargs:
             kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
-        with untouched_global_streams():
-            model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **kwargs)  # type: ignore[arg-type]
+        with untouched_global_streams(), storage.open_stored(path, ".zip") as file:
+            model = super().load(file, env, device, custom_objects, print_system_info, force_reset, **kwargs)  # type: ignore[arg-type]
         if kwargs.get("seed") is not None:
             model.set_random_seed(model.seed)
         elif model.env is not None and model.seed is not None:

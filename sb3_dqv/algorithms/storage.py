@@ -8,7 +8,6 @@ import zipfile
 from typing import Any
 
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.save_util import open_path
 
 from sb3_dqv.errors import FileFormatError, check_version
 from sb3_dqv.files import PathOrStream
@@ -17,15 +16,16 @@ from sb3_dqv.replay.buffer import BUFFER_FORMAT
 MODEL_FORMAT = 1
 
 
-def _open(path: PathOrStream, suffix: str) -> Any:
+def open_stored(path: PathOrStream, suffix: str) -> Any:
     if isinstance(path, str | os.PathLike):
-        return open_path(os.fspath(path), "r", suffix=suffix)
+        # In a zoo run, the model's name without its suffix is also a folder.
+        return open(path if os.path.isfile(path) or os.fspath(path).endswith(suffix) else f"{os.fspath(path)}{suffix}", "rb")
     return contextlib.nullcontext(path)
 
 
 def read_model_header(path: PathOrStream) -> dict[str, Any]:
     """The attributes of any SB3 model file as plain JSON. Nothing is unpickled."""
-    with _open(path, "zip") as file:
+    with open_stored(path, ".zip") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 if damaged := archive.testzip():
@@ -47,7 +47,7 @@ def check_algorithm(path: PathOrStream, header: dict[str, Any], expected: str) -
 
 
 def read_buffer(path: PathOrStream) -> ReplayBuffer:
-    with _open(path, "pkl") as file:
+    with open_stored(path, ".pkl") as file:
         try:
             buffer = pickle.load(file)
         except (pickle.UnpicklingError, EOFError) as error:

@@ -25,6 +25,11 @@ def holds_frames(space: spaces.Space) -> bool:
     return is_image_space(space) or (len(space.shape) >= picture_rank and math.prod(space.shape) >= 1024)
 
 
+def has_images(space: spaces.Space) -> bool:
+    """True for a space of pictures, and for a Dict with one among its entries."""
+    return any(map(holds_frames, space.values() if isinstance(space, spaces.Dict) else [space]))
+
+
 def plain_bytes(space: spaces.Space) -> int:
     """The size of one uncompressed observation."""
     if isinstance(space, spaces.Dict):
@@ -100,7 +105,7 @@ class FrameStore:
             raw = plane.tobytes()
             frame = known.get(raw)
             if frame is None:
-                # The high-compression mode makes frames a fifth smaller and no slower to unpack.
+                # The high-compression mode makes frames about a fifth smaller and no slower to unpack.
                 frame = known[raw] = lz4.block.compress(raw, mode="high_compression", compression=4)
                 self.compressed_bytes += sys.getsizeof(frame) + 16  # the allocator's header and padding
             recent[raw] = frame

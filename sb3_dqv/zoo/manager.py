@@ -43,7 +43,7 @@ class DQVManager(TuningManager):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        if self.config.endswith(f"hyperparams/{self.algo}.yml") and not kwargs.get("config"):
+        if not kwargs.get("config"):
             self.config = str(presets.FOLDER / f"{self.algo}.yml")
         self.stopper = StopOnSignal([])
         self._save_every = self.save_freq  # the zoo goes on to divide its own by n_envs

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from gymnasium import spaces
 from optuna.storages.journal import JournalFileBackend
 from rl_zoo3.callbacks import TrialEvalCallback
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
 
 from sb3_dqv.errors import DivergenceError
-from sb3_dqv.replay.stores import holds_frames
+from sb3_dqv.replay.stores import has_images
 from sb3_dqv.zoo.environments import EnvManager, supply_value_bias
 
 
@@ -52,8 +51,7 @@ class TuningManager(EnvManager):
         # Two workers that were given one seed would otherwise propose the same trials.
         trial.study.sampler = manager._create_sampler(self.sampler)
         with contextlib.closing(self.create_envs(1, no_log=True)) as probe:
-            space = probe.observation_space
-        images = any(map(holds_frames, space.values() if isinstance(space, spaces.Dict) else [space]))
+            images = has_images(probe.observation_space)
         context = {"images": images, "entry": self.entry, "fixed": self.custom_hyperparams or ()}
         sampled = HYPERPARAMS_SAMPLER[self.algo](trial, self.n_actions, self.n_envs, context)
         trial.set_user_attr("seed", manager.seed)
