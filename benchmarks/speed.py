@@ -27,11 +27,11 @@ class Workload(NamedTuple):
 
 PONG = "PongNoFrameskip-v4"
 WORKLOADS = {
-    "pong": Workload(PONG, 600, {}),
-    "pong-tiny": Workload(PONG, 1600, {}, tiny=True),
-    "pong-8-envs": Workload(PONG, 640, {"train_freq": 1, "gradient_steps": 2}, n_envs=8),
-    "cartpole": Workload("CartPole-v1", 8000, {}),
-    "acrobot": Workload("Acrobot-v1", 1200, {"batch_size": 128, "train_freq": 1, "policy_kwargs": {"net_arch": [256, 256]}}),
+    "pong": Workload(PONG, 480, {}),
+    "pong-tiny": Workload(PONG, 800, {}, tiny=True),
+    "pong-8-envs": Workload(PONG, 400, {"train_freq": 1, "gradient_steps": 2}, n_envs=8),
+    "cartpole": Workload("CartPole-v1", 4000, {}),
+    "acrobot": Workload("Acrobot-v1", 800, {"batch_size": 128, "train_freq": 1, "policy_kwargs": {"net_arch": [256, 256]}}),
 }
 COMMON = {
     "learning_rate": 1e-4,
@@ -43,7 +43,7 @@ COMMON = {
     "exploration_initial_eps": 0.05,  # as late in a run, when nearly every step needs the network
     "exploration_final_eps": 0.05,
 }
-WARM_UP = 320  # steps, of which those past learning_starts let libraries compile and allocate
+WARM_UP = 240  # steps, of which those past learning_starts let libraries compile and allocate
 AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", "dqv+priorities", "dqv+callback", "qrdqn", "sbx")
 
 

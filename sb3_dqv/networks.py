@@ -60,7 +60,7 @@ def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool
         start = th.tensor(space.start, dtype=th.long)
         return lambda obs: preprocess_obs(obs.long() - start.to(obs.device, non_blocking=True), space)
     if normalize_images and is_image_space(space):
-        return lambda obs: obs.to(th.float32, copy=True).mul_(1 / 255)
+        return lambda obs: obs.to(th.float32, copy=True).div_(255.0)
     if rescale and isinstance(space, spaces.Box) and not is_image_space(space):
         low, high = th.tensor(space.low, dtype=th.float64), th.tensor(space.high, dtype=th.float64)
         bounded = (low < high) & (high - low < NO_BOUND)

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from sb3_dqv import DDQN, DQV, DQVMax
 from sb3_dqv.networks import ARCHITECTURES
-from sb3_dqv.update import updater
+from sb3_dqv.update import layers, updater
 from sb3_dqv.update.updater import Updater
 
 IMAGES = spaces.Box(0, 255, (4, 44, 44), np.uint8)
@@ -79,6 +79,7 @@ CASES = [
 @pytest.mark.parametrize(("cls", "space", "policy_kwargs"), CASES)
 def test_fast_update_equals_plain_pytorch(cls, space, policy_kwargs, threads, loss, max_norm, device, monkeypatch):
     monkeypatch.setattr(updater, "WORTH_A_THREAD", 0)
+    monkeypatch.setattr(layers, "LARGE_WEIGHT", 4000)
     monkeypatch.setattr(th.backends.cudnn, "allow_tf32", False)
     th.set_num_threads(threads)
     # A large eps keeps Adam from blowing rounding errors in tiny gradients up to whole steps.

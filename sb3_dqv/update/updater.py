@@ -36,6 +36,7 @@ class Updater:
 
     def __init__(self, policy: DQVPolicy, targets: Targets) -> None:
         self.policy, self._targets, self.device = policy, targets, policy.device
+        cores.keep_freed_memory()
         self.plain = all(map(is_plain, policy.children()))
         for name, network in policy.named_children():
             if name.endswith(("_net", "_net_target")):

@@ -11,6 +11,7 @@ from sb3_dqv.algorithms import ALGORITHMS
 
 ENV_KEYS = ("env_wrapper", "vec_env_wrapper", "frame_stack", "normalize", "env_kwargs", "monitor_kwargs")
 ZOO_KEYS = (*ENV_KEYS, "n_envs", "n_timesteps", "callback")
+MAY_BE_NONE = ("learning_rate", "target_update_interval", "exploration_initial_eps", "frame_stack")  # for their default
 SET_BY_THE_ZOO = ("self", "env", "seed", "verbose", "device", "tensorboard_log", "_init_setup_model")
 
 
@@ -28,7 +29,7 @@ def clean_entry(entry: Mapping[str, Any], known: set[str]) -> dict[str, Any]:
     for name, value in entry.items():
         if name not in known:
             raise settings.unknown("hyperparameter", name, known)
-        if name in parsers and (value is not None or name in ("n_timesteps", "n_envs")):
+        if name in parsers and (value is not None or name not in MAY_BE_NONE):
             parsed = parsers[name](name, value)
             if name == "train_freq":  # config.yml is to hold plain values, so these keep their written form
                 cleaned[name] = parsed.frequency if parsed.unit.value == "step" else [parsed.frequency, "episode"]
