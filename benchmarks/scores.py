@@ -23,7 +23,7 @@ from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_dqv import DiscretizeBox, evaluate_noop, presets
+from sb3_dqv import DiscretizeBox, atari, evaluate_noop, presets
 from sb3_dqv.atari.reference import TABLE_I
 
 ENVS = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1")
@@ -61,10 +61,11 @@ def default_scores(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 def random_scores(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    for game, row in TABLE_I.items():
+    atari.env.FRAMES_PER_ACTION = args.frames
+    for game in args.games or TABLE_I:
         result = evaluate_noop(None, game)
         error = np.std(result.scores, ddof=1) / np.sqrt(len(result.scores))
-        yield {"game": game, "mean": round(result.mean, 1), "standard error": round(error, 1), "Table I": row[0]}
+        yield {"game": game, "mean": round(result.mean, 1), "standard error": round(error, 1), "Table I": TABLE_I[game][0]}
 
 
 if __name__ == "__main__":
@@ -75,6 +76,8 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
     parser.add_argument("--algos", nargs="+")
     parser.add_argument("--loss", help="for defaults: another loss")
+    parser.add_argument("--games", nargs="+", help="for random: ALE's names")
+    parser.add_argument("--frames", type=int, default=4, help="for random: frames per action")
     parser.add_argument("--folder", type=Path, default=Path("runs/presets"))
     arguments = parser.parse_args()
     th.set_num_threads(1)

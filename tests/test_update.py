@@ -62,6 +62,17 @@ def plain_update(name, policy, optimizers, batch, loss, max_norm):
         optimizer.step()
 
 
+def meets_a_kink(name, policy, optimizers, *arguments):
+    """At a ReLU's input that rounds to either side of zero, two right gradients differ by more than rounding."""
+    policy, optimizers = copy.deepcopy((policy, optimizers))
+    found = []
+    for layer in policy.modules():
+        if margin := {nn.Linear: 2e-6, nn.Conv2d: 2e-7}.get(type(layer)):
+            layer.register_forward_hook(lambda _, __, out, m=margin: found.append(out.requires_grad and out.abs().min() < m))
+    plain_update(name, policy, optimizers, *arguments)
+    return any(found)
+
+
 CASES = [
     *((cls, IMAGES, {"architecture": architecture}) for cls in (DQV, DQVMax) for architecture in ARCHITECTURES),
     *((DDQN, IMAGES, {"architecture": architecture}) for architecture in ("separate", "tiny")),
@@ -100,8 +111,11 @@ def test_fast_update_equals_plain_pytorch(cls, space, policy_kwargs, threads, lo
     fast.v_rate, model.replay_buffer.channels_last = 1e-3, fast.plain
     with fast.sharing_cores(16, v_may_lag=True):
         for step in range(4):
-            batch = model.replay_buffer.sample(16)
-            batch.weights = th.linspace(0.5, 2, 16, device=device)[:, None]
+            for _ in range(20):
+                batch = model.replay_buffer.sample(16)
+                batch.weights = th.linspace(0.5, 2, 16, device=device)[:, None]
+                if not meets_a_kink(cls.algorithm, plain, optimizers, batch, loss, max_norm):
+                    break
             th.manual_seed(step)
             fast.update(batch, model.gamma, loss, max_norm)
             th.manual_seed(step)
