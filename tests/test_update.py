@@ -67,15 +67,16 @@ def meets_a_kink(name, policy, optimizers, *arguments):
     policy, optimizers = copy.deepcopy((policy, optimizers))
     found = []
     for layer in policy.modules():
-        if margin := {nn.Linear: 2e-6, nn.Conv2d: 2e-7}.get(type(layer)):
+        if margin := {nn.Linear: 1e-5, nn.Conv2d: 2e-7}.get(type(layer)):
             layer.register_forward_hook(lambda _, __, out, m=margin: found.append(out.requires_grad and out.abs().min() < m))
     plain_update(name, policy, optimizers, *arguments)
     return any(found)
 
 
+NARROW = {"features_extractor_kwargs": {"features_dim": 32}}  # with 512 units, nearly every batch meets a kink
 CASES = [
-    *((cls, IMAGES, {"architecture": architecture}) for cls in (DQV, DQVMax) for architecture in ARCHITECTURES),
-    *((DDQN, IMAGES, {"architecture": architecture}) for architecture in ("separate", "tiny")),
+    *((cls, IMAGES, {"architecture": architecture, **NARROW}) for cls in (DQV, DQVMax) for architecture in ARCHITECTURES),
+    *((DDQN, IMAGES, {"architecture": architecture, **NARROW}) for architecture in ("separate", "tiny")),
     *((cls, VECTORS, {"architecture": "hard"}) for cls in (DQV, DQVMax)),
     *((cls, VECTORS, kwargs) for cls in (DQV, DQVMax, DDQN) for kwargs in ({}, {"activation_fn": nn.Tanh})),
     *((cls, space, {"features_extractor_class": Noisy}) for cls in (DQV, DQVMax, DDQN) for space in (VECTORS, IMAGES)),
