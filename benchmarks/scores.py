@@ -63,7 +63,7 @@ def default_scores(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 def random_scores(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
     atari.env.FRAMES_PER_ACTION = args.frames
     for game in args.games or TABLE_I:
-        result = evaluate_noop(None, game)
+        result = evaluate_noop(None, game, verbose=False)
         error = np.std(result.scores, ddof=1) / np.sqrt(len(result.scores))
         yield {"game": game, "mean": round(result.mean, 1), "standard error": round(error, 1), "Table I": TABLE_I[game][0]}
 

@@ -12,4 +12,4 @@ args = parser.parse_args()
 
 model = DQVMax("CnnPolicy", make_atari_env(args.game), seed=0, verbose=1).learn(args.steps)
 model.save(f"runs/dqvmax-{args.game}")
-print(evaluate_noop(model, args.game, args.games))
+evaluate_noop(model, args.game, args.games)

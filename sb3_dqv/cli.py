@@ -21,13 +21,13 @@ def _evaluate(args: argparse.Namespace) -> int:
         raise ValueError(f"{args.path} is not in a zoo run's folder, so its game is unknown. Name it with --env.")
     if args.env is None and not is_atari_name(env_id):
         raise ValueError(f"The no-op regime is for Atari games, and this agent was trained on {env_id}.")
+    regime = (args.episodes, args.epsilon, args.max_frames, args.seed)
     result = evaluation.evaluate_noop(
-        agent.load(args.device), env_id, args.episodes, args.epsilon, args.max_frames, args.seed, env_kwargs=agent.env_kwargs
+        agent.load(args.device), env_id, *regime, verbose=not args.json, env_kwargs=agent.env_kwargs
     )
-    summary = {"mean": result.mean, "std": result.std, "human_normalized": result.human_normalized}
-    print(
-        json.dumps({**dataclasses.asdict(result), **summary, "table_i": reference.table_row(env_id)}) if args.json else result
-    )
+    if args.json:
+        summary = {"mean": result.mean, "std": result.std, "human_normalized": result.human_normalized}
+        print(json.dumps({**dataclasses.asdict(result), **summary, "table_i": reference.table_row(env_id)}))
     return 0
 
 

@@ -84,6 +84,7 @@ def evaluate_noop(
     max_frames: int = MAX_FRAMES,
     seed: int | None = 0,
     progress_bar: bool = True,
+    verbose: bool = True,
     env_kwargs: dict[str, Any] | None = None,
 ) -> NoopResult:
     """
@@ -96,7 +97,8 @@ def evaluate_noop(
     :param epsilon: Probability of a random action
     :param max_frames: Emulator frames after which a game is cut off, no-ops included; the default is five minutes
     :param seed: Seeds the no-ops, the random actions and the emulator
-    :param progress_bar: Show progress, if standard error is a terminal
+    :param progress_bar: Show progress on standard error
+    :param verbose: Print the result, beside Table I's row and human-normalised
     :param env_kwargs: Arguments for ALE, such as ``full_action_space``
     """
     n_episodes, epsilon = settings.count("n_episodes", n_episodes), settings.real("epsilon", epsilon)
@@ -109,7 +111,7 @@ def evaluate_noop(
     with contextlib.closing(env), untouched_global_streams():
         n_frames = STACK_SIZE if model is None else _frames_seen(model, env)
         normalizer = None if model is None else model.get_vec_normalize_env()
-        for episode in tqdm(range(n_episodes), desc=env_id, unit="game", leave=False, disable=None if progress_bar else True):
+        for episode in tqdm(range(n_episodes), desc=env_id, unit="game", leave=False, disable=not progress_bar):
             obs, info = env.reset(seed=None if episode else seed)
             score, steps, state, done = 0.0, 0, None, False
             while not done:
@@ -123,4 +125,6 @@ def evaluate_noop(
             result.scores.append(score)
             result.frames.append(info["episode_frame_number"])
             result.steps.append(steps)
+    if verbose:
+        print(result)
     return result

@@ -76,7 +76,8 @@ class DQVManager(TuningManager):
             raise ValueError(f"The entry for {self.env_name.gym_id} in {self.config} has no {name}.")
         self.entry = OrderedDict(sorted(entry.items()))
         pprint(self.entry)
-        return copy.deepcopy(entry), self.entry
+        # The zoo changes what it is given, and must not change what is saved.
+        return {name: dict(value) if isinstance(value, dict) else value for name, value in entry.items()}, self.entry
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         budget = self.n_timesteps
@@ -98,6 +99,7 @@ class DQVManager(TuningManager):
         params = model_file.parent / self.env_name
         self.env_kwargs = self.env_kwargs or saved_arguments(params).get("env_kwargs") or {}
         if saved := read_saved(params / "config.yml"):
+            print(f"Loading hyperparameters from: {params / 'config.yml'}. Only -params changes those of a resumed run.")
             return saved
         # A model from outside the zoo: the YAML says only how to build the environment.
         configured = {key: value for key, value in self._configured_entry().items() if key in (*entries.ZOO_KEYS, "policy")}
