@@ -47,6 +47,8 @@ def test_a_file_as_people_type_and_save_it(read):
         ("15", "[1, 1]", "different seeds"),
         ("seeds: 15", "grid: {gamma: [0.9, 0.90]}", "a value twice"),
         ("seeds: 15", "variants: {a: {algos: [ppo]}}", "not among"),
+        ("[CartPole-v1]", "{CartPole-v1: {algos: [ppo]}}", "not among"),
+        ("[CartPole-v1]", "{CartPole-v1: {algos: [dqn]}}", "leaves out qrdqn"),
         ("seeds: 15", "a: &a [*a]", "values, which is the limit"),
         ("dqn, qrdqn", "dqn, DQN", "twice"),
         ("[CartPole-v1]", "[", "not valid YAML"),
@@ -77,6 +79,19 @@ def test_narrower_settings_win(read):
         ("DQN (long)", "A"): (0.1, 0.4),
     }
     assert cells["DQN (long)", "A"]["replay_buffer_kwargs"] == {"n_steps": 3, "gamma": 0.4}
+
+
+def test_an_environment_can_choose_its_algorithms_and_their_settings(read):
+    study = read("""
+        algos: [dqn, dqv, ddqn]
+        envs: {CartPole-v1: {tau: 0.3, algos: {dqn: {tau: 0.4}, dqv: }}, Acrobot-v1: }
+        hyperparams: {tau: 0.1}
+    """)
+    assert {(run.algo, run.env[0]): run.hyperparams["tau"] for run in study.runs} == {
+        ("dqn", "C"): 0.4,
+        ("dqv", "C"): 0.3,
+        **{(algo, "A"): 0.1 for algo in ("dqn", "dqv", "ddqn")},
+    }
 
 
 def test_every_arm_gets_the_same_preprocessing(read):

@@ -91,20 +91,30 @@ def _evaluation(given: dict[str, Any], env: str, n_timesteps: int) -> dict[str, 
     return {**counts, "value_bias": settings.choice("value_bias", given.get("value_bias", True), (True, False))}
 
 
+def _own_algos(kind: str, parts: dict[str, dict[str, Any]], algos: dict[str, Any]) -> dict[str, dict[str, dict[str, Any]]]:
+    """Take ``algos`` out of each environment or variant: the algorithms it is limited to, with their settings there."""
+    own = {name: _named("algos", part.pop("algos", list(algos)), _algorithm) for name, part in parts.items()}
+    for algo in set().union(*own.values()) - algos.keys():
+        raise ValueError(f"One {kind} names {algo}, which is not among the study's `algos`.")
+    return own
+
+
 def _expand(document: dict[str, Any], default_title: str) -> Study:
     packages = [str(package) for package in _listed(document.get("gym_packages") or [])]
     for package in packages:
         importlib.import_module(package)
     algos, envs = _named("algos", document.get("algos"), _algorithm), _named("envs", document.get("envs"), _environment)
     variants = _named("variants", document["variants"], str) if document.get("variants") else {"": {}}
-    variant_algos = {name: _named("algos", own.pop("algos", list(algos)), _algorithm) for name, own in variants.items()}
-    for algo in set().union(*variant_algos.values()) - algos.keys():
-        raise ValueError(f"A variant names {algo}, which is not among the study's `algos`.")
-    for algo in algos.keys() - set().union(*variant_algos.values()):
-        raise ValueError(f"No variant includes {algo}, so it would never run.")
+    env_algos, variant_algos = _own_algos("environment", envs, algos), _own_algos("variant", variants, algos)
+    n_arms = {
+        algo: sum(algo in own for own in env_algos.values()) * sum(algo in own for own in variant_algos.values())
+        for algo in algos
+    }
+    for algo in (algo for algo, count in n_arms.items() if not count):
+        raise ValueError(f"Every variant or every environment leaves out {algo}, so it would never run.")
     grid = {name: v if isinstance(v, list) else [v] for name, v in _section("grid", document.get("grid")).items()}
     seeds = _seeds(document.get("seeds", 1))
-    n_runs = len(envs) * sum(map(len, variant_algos.values())) * math.prod(map(len, grid.values())) * len(seeds)
+    n_runs = sum(n_arms.values()) * math.prod(map(len, grid.values())) * len(seeds)
     if not 0 < n_runs <= MAX_RUNS:
         raise ValueError(f"The study has {n_runs:,} runs. It must have at least one, and the limit is {MAX_RUNS:,}.")
 
@@ -123,7 +133,9 @@ def _expand(document: dict[str, Any], default_title: str) -> Study:
     for env, variant, values in itertools.product(envs, variants, itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
         for algo, narrowest in variant_algos[variant].items():
-            layers = [common, algos[algo], envs[env], variants[variant], narrowest, point]
+            if algo not in env_algos[env]:
+                continue
+            layers = [common, algos[algo], envs[env], env_algos[env][algo], variants[variant], narrowest, point]
             entry = json.loads(json.dumps(arms.make_entry(algo, env, preset, layers)))
             label = ", ".join(
                 f"{name}={value if isinstance(value, dict) else entry.get(name, value)}" for name, value in point.items()
