@@ -1,20 +1,20 @@
-# DQV-Max. The classic-control entries were set by hand, not searched; docs/tuning.md has their scores.
+# DQV-Max. Each classic-control entry is the best trial of a search; docs/tuning.md has the method and the scores.
 
-# What the classic-control entries share. V averages over the actions in the buffer, so it gains from a short buffer,
-# a low final ε and n-step returns.
+# What those entries share, and the rounded median of each value that was searched. V follows Q's rate.
 default: &shared
   policy: MlpPolicy
   n_timesteps: 1000000
   policy_kwargs: "dict(net_arch=[128, 128])"
-  learning_rate: 2.0e-3
   lr_final_fraction: 0.05
   batch_size: 128
-  buffer_size: 10000
   learning_starts: 1000
+  learning_rate: 2.0e-3
+  buffer_size: 10000
   n_steps: 4
-  target_update_interval: 100
+  target_update_interval: 60
   exploration_fraction: 0.2
-  exploration_final_eps: 0.01
+  exploration_final_eps: 0.02
+  gamma: 0.99
 
 atari:
   env_wrapper:
@@ -28,30 +28,56 @@ atari:
   exploration_fraction: 0.1
   exploration_final_eps: 0.01
 
-CartPole-v1:
+CartPole-v1:  # trial 0
   <<: *shared
   n_timesteps: 50000
+  learning_rate: 2.00e-3
+  v_learning_rate: 2.00e-3
+  buffer_size: 10000
+  n_steps: 4
+  target_update_interval: 100
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.01
+  gamma: 0.99
 
-Acrobot-v1:
+Acrobot-v1:  # trial 4
   <<: *shared
   n_timesteps: 100000
+  learning_rate: 1.19e-3
+  v_learning_rate: 3.95e-4
+  buffer_size: 3880
+  n_steps: 1
+  target_update_interval: 24
+  exploration_fraction: 0.411
+  exploration_final_eps: 0.0266
+  gamma: 0.995
 
-Pendulum-v1:
+MountainCar-v0:  # trial 12
+  <<: *shared
+  n_timesteps: 120000
+  policy_kwargs: "dict(net_arch=[128, 128], rescale_inputs=True)"
+  train_freq: 16
+  gradient_steps: 4
+  exploration_initial_eps: 1.0
+  learning_rate: 3.41e-3
+  v_learning_rate: 2.73e-3
+  buffer_size: 45200
+  n_steps: 5
+  target_update_interval: 320
+  exploration_fraction: 0.118
+  exploration_final_eps: 0.0409
+  gamma: 0.995
+
+Pendulum-v1:  # trial 12
   <<: *shared
   n_timesteps: 50000
   env_wrapper:
     - sb3_dqv.DiscretizeBox: {bins: 16}
-
-# Close to the zoo's DQN. With the shared settings the car seldom or never reaches the flag.
-MountainCar-v0:
-  <<: *shared
-  n_timesteps: 120000
-  learning_rate: 4.0e-3
+  learning_rate: 1.15e-3
+  v_learning_rate: 2.33e-4
+  buffer_size: 13700
+  n_steps: 3
+  target_update_interval: 25
+  exploration_fraction: 0.18
+  exploration_final_eps: 0.0176
   gamma: 0.98
-  train_freq: 16
-  gradient_steps: 4
-  target_update_interval: 600
-  exploration_initial_eps: 1.0
-  exploration_final_eps: 0.07
-  lr_final_fraction: 0.1
-  n_steps: 1
