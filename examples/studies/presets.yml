@@ -1,5 +1,5 @@
 # The classic-control entries of DQV and DQV-Max beside the zoo's DQN, on seeds that tuning never saw.
-# Cost: 60 runs, about 45 minutes on two cores.
+# Cost: 60 runs, about an hour on two cores.
 title: The tuned entries beside the zoo's DQN
 algos: [dqn, dqv, dqvmax]
 seeds: [101, 102, 103, 104, 105]

@@ -1,4 +1,4 @@
-# DQV. Each classic-control entry is the best trial of a search; docs/tuning.md has the method and the scores.
+# DQV. Each classic-control entry is a trial of a search; docs/tuning.md has the method and the scores.
 
 # What those entries share, and the rounded median of each value that was searched. V follows Q's rate.
 default: &shared

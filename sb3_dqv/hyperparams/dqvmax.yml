@@ -1,4 +1,4 @@
-# DQV-Max. Each classic-control entry is the best trial of a search; docs/tuning.md has the method and the scores.
+# DQV-Max. Each classic-control entry is a trial of a search; docs/tuning.md has the method and the scores.
 
 # What those entries share, and the rounded median of each value that was searched. V follows Q's rate.
 default: &shared
@@ -11,9 +11,9 @@ default: &shared
   learning_rate: 2.0e-3
   buffer_size: 10000
   n_steps: 4
-  target_update_interval: 60
+  target_update_interval: 100
   exploration_fraction: 0.2
-  exploration_final_eps: 0.02
+  exploration_final_eps: 0.01
   gamma: 0.99
 
 atari:
@@ -40,17 +40,17 @@ CartPole-v1:  # trial 0
   exploration_final_eps: 0.01
   gamma: 0.99
 
-Acrobot-v1:  # trial 4
+Acrobot-v1:  # trial 0, because the best one, with one-step returns and a buffer of 3,880, collapses on some seeds
   <<: *shared
   n_timesteps: 100000
-  learning_rate: 1.19e-3
-  v_learning_rate: 3.95e-4
-  buffer_size: 3880
-  n_steps: 1
-  target_update_interval: 24
-  exploration_fraction: 0.411
-  exploration_final_eps: 0.0266
-  gamma: 0.995
+  learning_rate: 2.00e-3
+  v_learning_rate: 2.00e-3
+  buffer_size: 10000
+  n_steps: 4
+  target_update_interval: 100
+  exploration_fraction: 0.2
+  exploration_final_eps: 0.01
+  gamma: 0.99
 
 MountainCar-v0:  # trial 12
   <<: *shared
