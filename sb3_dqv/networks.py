@@ -11,6 +11,8 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
+from sb3_dqv.centering import Centering
+
 SHARED_CONVOLUTIONS = {"dueling-1st": 1, "dueling-2nd": 2, "dueling-3rd": 3}
 NO_BOUND = 1e9  # environments often write a huge number for infinity
 ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, "tiny")
@@ -51,24 +53,22 @@ class TinyCNN(ConvStack):
         super().__init__(observation_space, layers, features_dim)
 
 
-def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool) -> Callable[[Any], Any]:
+def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool, device: th.device) -> Callable[[Any], Any]:
     """SB3's ``preprocess_obs`` with the space inspected once, not at every call, and with any first category."""
     if isinstance(space, spaces.Dict):
-        parts = {key: make_preprocessor(entry, normalize_images, rescale) for key, entry in space.items()}
+        parts = {key: make_preprocessor(entry, normalize_images, rescale, device) for key, entry in space.items()}
         return lambda obs: {key: parts[key](entry) for key, entry in obs.items()}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        start = th.tensor(space.start, dtype=th.long)
-        return lambda obs: preprocess_obs(obs.long() - start.to(obs.device, non_blocking=True), space)
+        start = th.tensor(space.start, dtype=th.long).to(device)
+        return lambda obs: preprocess_obs(obs.long() - start, space)
     if normalize_images and is_image_space(space):
         return lambda obs: obs.to(th.float32, copy=True).div_(255.0)
     if rescale and isinstance(space, spaces.Box) and not is_image_space(space):
         low, high = th.tensor(space.low, dtype=th.float64), th.tensor(space.high, dtype=th.float64)
         bounded = (low < high) & (high - low < NO_BOUND)
-        scale = th.where(bounded, 2 / (high - low), 1).float()
-        shift = th.where(bounded, -(high + low) / (high - low), 0).float()
-        return lambda obs: th.addcmul(
-            shift.to(obs.device, non_blocking=True), obs.float(), scale.to(obs.device, non_blocking=True)
-        )
+        scale = th.where(bounded, 2 / (high - low), 1).float().to(device)
+        shift = th.where(bounded, -(high + low) / (high - low), 0).float().to(device)
+        return lambda obs: th.addcmul(shift, obs.float(), scale)
     return lambda obs: obs.float()
 
 
@@ -82,6 +82,7 @@ class ValueNetwork(BasePolicy):
     :param head: The dense layers that follow it
     :param normalize_images: Divide images by 255
     :param rescale_inputs: Map each bounded entry of a Box to [-1, 1]
+    :param centering: Preprocesses images, in place of the division by 255
     """
 
     def __init__(
@@ -92,14 +93,21 @@ class ValueNetwork(BasePolicy):
         head: nn.Sequential,
         normalize_images: bool = True,
         rescale_inputs: bool = False,
+        centering: Centering | None = None,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
         )
-        self.head, self.rescale_inputs = head, rescale_inputs
+        self.head, self.rescale_inputs, self.centering = head, rescale_inputs, centering
+
+    def preprocessor(self) -> Callable[[Any], Any]:
+        """What turns observations into the inputs of :meth:`from_inputs`."""
+        if self.centering is not None:
+            return self.centering.forward
+        return make_preprocessor(self.observation_space, self.normalize_images, self.rescale_inputs, self.device)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
-        return self.from_inputs(make_preprocessor(self.observation_space, self.normalize_images, self.rescale_inputs)(obs))
+        return self.from_inputs(self.preprocessor()(obs))
 
     def from_inputs(self, inputs: PyTorchObs) -> th.Tensor:
         """The values of observations that are already preprocessed."""
@@ -109,12 +117,12 @@ class ValueNetwork(BasePolicy):
         return self(observation).argmax(dim=1) + int(self.action_space.start)  # type: ignore[attr-defined]
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("features_extractor", "head", "rescale_inputs")}
+        own = {name: getattr(self, name) for name in ("features_extractor", "head", "rescale_inputs", "centering")}
         return {**super()._get_constructor_parameters(), **own}
 
 
 _PLAIN_MODULES = {
-    *(ValueNetwork, ConvStack, TinyCNN, NatureCNN, CombinedExtractor, FlattenExtractor),
+    *(ValueNetwork, Centering, ConvStack, TinyCNN, NatureCNN, CombinedExtractor, FlattenExtractor),
     *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Conv2d, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh),
 }
 

@@ -19,6 +19,7 @@ from stable_baselines3.common.utils import get_device
 from torch import nn
 
 from sb3_dqv import networks, settings
+from sb3_dqv.centering import Centering
 from sb3_dqv.errors import DivergenceError, check_version
 from sb3_dqv.files import PathOrStream, atomic_write
 from sb3_dqv.networks import ValueNetwork
@@ -46,6 +47,7 @@ class DQVPolicy(BasePolicy):
     :param rescale_inputs: Map each bounded entry of a Box observation to [-1, 1]
     :param with_v: Build V. Set by the algorithm.
     :param target: The network that has a target copy, ``q_net`` or ``v_net``. Set by the algorithm.
+    :param center_images: Subtract the mean image of the warm-up, and scale what is left to a standard deviation of 1
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -72,6 +74,7 @@ class DQVPolicy(BasePolicy):
         rescale_inputs: bool = False,
         with_v: bool = True,
         target: str = "v_net",
+        center_images: bool = False,
     ) -> None:
         extractor = features_extractor_class or self.default_extractor
         super().__init__(
@@ -98,6 +101,7 @@ class DQVPolicy(BasePolicy):
         self.net_arch = [settings.count("Each width in net_arch", width) for width in net_arch]
         self.activation_fn, self.architecture, self.he_init = activation_fn, architecture, he_init
         self.rescale_inputs, self.with_v, self.target = rescale_inputs, with_v, target
+        self.center_images = center_images
 
         self.q_net = self.make_q_net()
         if with_v:
@@ -122,8 +126,9 @@ class DQVPolicy(BasePolicy):
         return self._join(extractor, head)
 
     def _join(self, extractor: BaseFeaturesExtractor, head: nn.Sequential) -> ValueNetwork:
+        centering = Centering(self.observation_space) if self.center_images else None
         return ValueNetwork(
-            self.observation_space, self.action_space, extractor, head, self.normalize_images, self.rescale_inputs
+            self.observation_space, self.action_space, extractor, head, self.normalize_images, self.rescale_inputs, centering
         )
 
     def make_q_net(self) -> ValueNetwork:
@@ -202,6 +207,7 @@ class DQVPolicy(BasePolicy):
         names = (
             *("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"),
             *("optimizer_class", "optimizer_kwargs", "architecture", "he_init", "rescale_inputs", "with_v", "target"),
+            "center_images",
         )
         own = {name: getattr(self, name) for name in names}
         return {**super()._get_constructor_parameters(), **own, "lr_schedule": self._dummy_schedule}

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from sb3_dqv import DDQN, DQV, DQVMax
+from sb3_dqv.centering import fit_centering
 from sb3_dqv.networks import ARCHITECTURES
 from sb3_dqv.update import layers, updater
 from sb3_dqv.update.updater import Updater
@@ -38,6 +39,8 @@ class Noisy(BaseFeaturesExtractor):
 def plain_update(name, policy, optimizers, batch, loss, max_norm):
     def run(network, obs):
         x = obs.contiguous().float() / (255 if obs.dtype == th.uint8 else 1)
+        if network.centering is not None:
+            x = obs.contiguous() * network.centering.scale + network.centering.shift
         return network.head(network.features_extractor(x))
 
     def backup(values):
@@ -80,6 +83,7 @@ CASES = [
     *((cls, VECTORS, {"architecture": "hard"}) for cls in (DQV, DQVMax)),
     *((cls, VECTORS, kwargs) for cls in (DQV, DQVMax, DDQN) for kwargs in ({}, {"activation_fn": nn.Tanh})),
     *((cls, space, {"features_extractor_class": Noisy}) for cls in (DQV, DQVMax, DDQN) for space in (VECTORS, IMAGES)),
+    (DQVMax, IMAGES, {"architecture": "tiny", "center_images": True, **NARROW}),
     (DQV, VECTORS, {"optimizer_class": th.optim.RMSprop}),
     (DQV, VECTORS, {"optimizer_class": th.optim.AdamW}),
     (DQV, VECTORS, {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9)}}),
@@ -104,6 +108,8 @@ def test_fast_update_equals_plain_pytorch(cls, space, policy_kwargs, threads, lo
     with th.no_grad():
         for parameter in getattr(model, f"{cls.target_of}_target").parameters():
             parameter.mul_(1.3)
+    if model.policy.center_images:
+        fit_centering(model.policy, model.replay_buffer)
     before = model.policy.parameters_to_vector()
     plain = copy.deepcopy(model.policy).to(memory_format=th.contiguous_format)
     networks = [plain.q_net, plain.v_net] if cls.has_v else [plain.q_net]

@@ -22,6 +22,7 @@ from sb3_dqv import masks, settings
 from sb3_dqv.algorithms import buffers
 from sb3_dqv.algorithms.resuming import ResumableAlgorithm
 from sb3_dqv.atari.env import is_atari_name, make_atari_env
+from sb3_dqv.centering import fit_centering
 from sb3_dqv.errors import DivergenceError
 from sb3_dqv.networks import ValueNetwork
 from sb3_dqv.policies import CnnPolicy, DQVPolicy, MlpPolicy, MultiInputPolicy
@@ -313,6 +314,8 @@ class ValueAlgorithm(ResumableAlgorithm):
                 return
             buffer.channels_last, priorities = updater.plain, buffer.priorities
             buffer.beta = 1 - (1 - self.priority_beta) * progress
+        if self.policy.center_images and self._n_updates == 0:
+            fit_centering(self.policy, buffer)
         for _ in range(gradient_steps):
             samples: Any = buffer.sample(batch_size, env=self._vec_normalize_env)
             fit = updater.update(samples, self.gamma, self.loss, self.max_grad_norm)

@@ -25,12 +25,11 @@ from sb3_dqv import zoo
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.algorithms.storage import read_model_header
 from sb3_dqv.files import write_text
-from sb3_dqv.networks import TinyCNN, he_initialize
 from sb3_dqv.study import arms
 from sb3_dqv.study.folder import EPISODES, ERROR, OUTPUT, RESULT, SETTINGS, VALUE_BIAS, Run, write_json
+from sb3_dqv.study.foreign import ForeignManager
 from sb3_dqv.value_bias import ValueBiasCallback
 from sb3_dqv.zoo import state
-from sb3_dqv.zoo.environments import EnvManager
 from sb3_dqv.zoo.manager import DQVManager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -60,26 +59,6 @@ class EpisodeLog(BaseCallback):
                         (self.num_timesteps, f"{time.monotonic() - self._start:.3f}", info["episode"]["r"])
                     )
         return True
-
-
-class ForeignManager(EnvManager):
-    """Runs the zoo's own algorithms, on our environments and with our networks where the study names them."""
-
-    def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
-        policy_kwargs = hyperparams["policy_kwargs"] = arms.policy_kwargs_of(hyperparams)
-        self.he_init = policy_kwargs.pop("he_init", False)
-        if policy_kwargs.pop("architecture", None) == "tiny":
-            policy_kwargs.update(features_extractor_class=TinyCNN, net_arch=policy_kwargs.get("net_arch", []))
-        return super()._preprocess_hyperparams(hyperparams)
-
-    def learn(self, model: Any) -> None:
-        if self.he_init:
-            online, target = model.policy.children()
-            he_initialize(online)
-            target.load_state_dict(online.state_dict())
-        with contextlib.closing(model.env):
-            model.learn(self.n_timesteps, self.callbacks)  # the zoo would save an interrupted model as if it were final
-        self.save_trained_model(model)
 
 
 def _rewind(folder: Path, step: int) -> None:

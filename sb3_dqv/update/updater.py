@@ -8,7 +8,7 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.utils import obs_as_tensor, update_learning_rate
 
-from sb3_dqv.networks import is_plain, make_preprocessor
+from sb3_dqv.networks import is_plain
 from sb3_dqv.policies import DQVPolicy
 from sb3_dqv.update import cores
 from sb3_dqv.update.batch import Outcomes
@@ -41,8 +41,7 @@ class Updater:
         for name, network in policy.named_children():
             if name.endswith(("_net", "_net_target")):
                 setattr(self, name, make_runner(network, self.plain))  # type: ignore[arg-type]
-        preprocess = make_preprocessor(policy.observation_space, policy.normalize_images, policy.rescale_inputs)
-        self._prepare = preprocess if self.plain else lambda x: x
+        self._prepare = policy.q_net.preprocessor() if self.plain else lambda x: x
         self._first_action = int(policy.action_space.start)
         self._helper: ThreadPoolExecutor | None = None
         self.v_rate = 0.0  # for V's next step. Its optimiser may still be busy with the last.
