@@ -1,5 +1,5 @@
 """
-The search that the classic-control entries of DQV and DQV-Max come from:
+The search that the classic-control entries of DQV and DQV-Max start from:
 
     python benchmarks/tuning.py --csv trials.csv
 
@@ -24,6 +24,8 @@ START = {
     "exploration_final_eps": 0.01,
     "gamma": 0.99,
 }
+UNSEARCHED = "n_envs:1 train_freq:4 gradient_steps:1 lr_final_fraction:0.05"
+UNSEARCHED_IN = {"MountainCar-v0": "n_envs:1 train_freq:16 gradient_steps:4 lr_final_fraction:0.05 exploration_initial_eps:1"}
 CHANGES = {
     "MountainCar-v0": {
         "learning_rate": 4e-3,
@@ -46,7 +48,8 @@ def search(algo: str, env_id: str, n_trials: int, folder: Path) -> pd.DataFrame:
         study.enqueue_trial({**START, **CHANGES[env_id]})
     options = (
         f"--algo {algo} --env {env_id} -optimize --max-total-trials {n_trials} --study-name {name} --n-startup-trials 4 "
-        "--n-evaluations 4 --eval-episodes 50 --n-eval-envs 25 --no-optim-plots --num-threads 1 --seed 0 --verbose 0"
+        "--n-evaluations 4 --eval-episodes 50 --n-eval-envs 25 --no-optim-plots --num-threads 1 --seed 0 --verbose 0 "
+        f"-params {UNSEARCHED_IN.get(env_id, UNSEARCHED)}"
     )
     subprocess.run(
         [sys.executable, "-m", "rl_zoo3.train", "-f", str(folder), "--storage", journal, *options.split()], check=True

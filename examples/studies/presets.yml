@@ -1,8 +1,8 @@
 # The classic-control entries of DQV and DQV-Max beside the zoo's DQN, on seeds that tuning never saw.
-# Cost: 60 runs, about an hour on two cores.
+# Cost: 60 runs, about 75 minutes on two cores.
 title: The tuned entries beside the zoo's DQN
 algos: [dqn, dqv, dqvmax]
-seeds: [101, 102, 103, 104, 105]
+seeds: [201, 202, 203, 204, 205]
 
 envs:
   CartPole-v1: {target_score: 195}

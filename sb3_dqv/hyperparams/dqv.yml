@@ -1,6 +1,6 @@
-# DQV. Each classic-control entry is a trial of a search; docs/tuning.md has the method and the scores.
+# DQV. docs/tuning.md says how the classic-control entries were found, and what they score.
 
-# What those entries share, and the rounded median of each value that was searched. V follows Q's rate.
+# What the classic-control entries of DQV and DQV-Max share, and the rounded median of each searched value.
 default: &shared
   policy: MlpPolicy
   n_timesteps: 1000000
@@ -9,11 +9,11 @@ default: &shared
   batch_size: 128
   learning_starts: 1000
   learning_rate: 2.0e-3
-  buffer_size: 10000
-  n_steps: 3
-  target_update_interval: 200
-  exploration_fraction: 0.3
-  exploration_final_eps: 0.01
+  buffer_size: 17000
+  n_steps: 4
+  target_update_interval: 70
+  exploration_fraction: 0.15
+  exploration_final_eps: 0.025
   gamma: 0.99
 
 atari:
@@ -28,56 +28,65 @@ atari:
   exploration_fraction: 0.1
   exploration_final_eps: 0.01
 
-CartPole-v1:  # trial 0
+CartPole-v1:  # by hand
   <<: *shared
   n_timesteps: 50000
-  learning_rate: 2.00e-3
-  v_learning_rate: 2.00e-3
+  n_envs: 4
+  train_freq: 1
+  gradient_steps: 1
+  learning_rate: 2.0e-3
+  lr_final_fraction: 0.02
   buffer_size: 10000
-  n_steps: 4
+  n_steps: 8
   target_update_interval: 100
   exploration_fraction: 0.2
-  exploration_final_eps: 0.01
+  exploration_final_eps: 0.03
   gamma: 0.99
 
-Acrobot-v1:  # trial 13
+Acrobot-v1:  # by hand
   <<: *shared
   n_timesteps: 100000
-  learning_rate: 1.29e-3
-  v_learning_rate: 1.24e-3
-  buffer_size: 4060
+  n_envs: 4
+  train_freq: 1
+  gradient_steps: 3
+  learning_rate: 1.5e-3
+  lr_final_fraction: 0.01
+  buffer_size: 20000
   n_steps: 2
-  target_update_interval: 131
-  exploration_fraction: 0.347
-  exploration_final_eps: 0.00132
-  gamma: 0.995
+  target_update_interval: 32
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.1
+  gamma: 0.99
 
-MountainCar-v0:  # trial 0
+MountainCar-v0:  # by hand
   <<: *shared
   n_timesteps: 120000
   policy_kwargs: "dict(net_arch=[128, 128], rescale_inputs=True)"
-  train_freq: 16
-  gradient_steps: 4
-  exploration_initial_eps: 1.0
-  learning_rate: 4.00e-3
-  v_learning_rate: 4.00e-3
-  buffer_size: 10000
-  n_steps: 2
+  n_envs: 4
+  train_freq: 1
+  gradient_steps: 1
+  learning_rate: 3.0e-3
+  lr_final_fraction: 0.02
+  buffer_size: 45000
+  n_steps: 8
   target_update_interval: 600
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.01
-  gamma: 0.98
+  exploration_fraction: 0.06
+  exploration_final_eps: 0.02
+  gamma: 0.999  # with 0.995 and shorter returns, some seeds never find the goal
 
-Pendulum-v1:  # trial 5
+Pendulum-v1:  # by hand
   <<: *shared
   n_timesteps: 50000
   env_wrapper:
     - sb3_dqv.DiscretizeBox: {bins: 16}
-  learning_rate: 2.84e-3
-  v_learning_rate: 1.76e-3
-  buffer_size: 38100
-  n_steps: 6
-  target_update_interval: 175
-  exploration_fraction: 0.458
-  exploration_final_eps: 0.0437
-  gamma: 0.99
+  n_envs: 4
+  train_freq: 1
+  gradient_steps: 2
+  learning_rate: 2.0e-3
+  lr_final_fraction: 0.02
+  buffer_size: 8000
+  n_steps: 2
+  target_update_interval: 32
+  exploration_fraction: 0.3
+  exploration_final_eps: 0.02
+  gamma: 0.97

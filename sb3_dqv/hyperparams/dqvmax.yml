@@ -1,6 +1,6 @@
-# DQV-Max. Each classic-control entry is a trial of a search; docs/tuning.md has the method and the scores.
+# DQV-Max. docs/tuning.md says how the classic-control entries were found, and what they score.
 
-# What those entries share, and the rounded median of each value that was searched. V follows Q's rate.
+# What the classic-control entries of DQV and DQV-Max share, and the rounded median of each searched value.
 default: &shared
   policy: MlpPolicy
   n_timesteps: 1000000
@@ -9,11 +9,11 @@ default: &shared
   batch_size: 128
   learning_starts: 1000
   learning_rate: 2.0e-3
-  buffer_size: 10000
+  buffer_size: 17000
   n_steps: 4
-  target_update_interval: 100
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.01
+  target_update_interval: 70
+  exploration_fraction: 0.15
+  exploration_final_eps: 0.025
   gamma: 0.99
 
 atari:
@@ -40,16 +40,19 @@ CartPole-v1:  # trial 0
   exploration_final_eps: 0.01
   gamma: 0.99
 
-Acrobot-v1:  # trial 0, because the best one, with one-step returns and a buffer of 3,880, collapses on some seeds
+Acrobot-v1:  # by hand
   <<: *shared
   n_timesteps: 100000
-  learning_rate: 2.00e-3
-  v_learning_rate: 2.00e-3
-  buffer_size: 10000
-  n_steps: 4
-  target_update_interval: 100
-  exploration_fraction: 0.2
-  exploration_final_eps: 0.01
+  n_envs: 4
+  train_freq: 1
+  gradient_steps: 3
+  learning_rate: 1.5e-3
+  lr_final_fraction: 0.01
+  buffer_size: 20000
+  n_steps: 3
+  target_update_interval: 32
+  exploration_fraction: 0.1
+  exploration_final_eps: 0.1
   gamma: 0.99
 
 MountainCar-v0:  # trial 12
