@@ -11,7 +11,17 @@ from sb3_dqv.study import worker
 from sb3_dqv.study.spec import read_study
 from sb3_dqv.zoo import entries
 
-N_RUNS = {"table1": 60, "fig1": 75, "fig2": 40, "fig3": 180, "poster": 240, "poster_grid": 1280, "presets": 60, "ablation": 20}
+N_RUNS = {
+    "table1": 60,
+    "fig1": 75,
+    "fig2": 40,
+    "fig3": 180,
+    "poster": 240,
+    "poster_grid": 1280,
+    "presets": 60,
+    "ablation": 20,
+    "pong": 8,
+}
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/studies/*.yml")), ids=lambda file: file.stem)

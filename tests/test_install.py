@@ -56,6 +56,7 @@ def test_the_zoos_commands_from_a_wheel(tmp_path):
     atari = "--algo dqvmax --env ALE/Breakout-v5"
     short = "--env-kwargs max_num_frames_per_episode:400 -params policy_kwargs:dict(architecture='tiny')"
     zoo("train", f"{atari} -n 8 -conf sb3_dqv.presets.paper.dqvmax {short}")
+    zoo("train", "--algo dqv --env PongNoFrameskip-v4 -n 8 -f cpu -conf sb3_dqv.presets.cpu.dqv --eval-freq -1")
     zoo("record_video", f"{atari} -f logs -n 20 --no-render")
     assert next(tmp_path.glob("logs/dqvmax/*/videos/*.mp4")).stat().st_size > 1000
     zoo("benchmark", "--no-hub --log-dir logs --benchmark-dir scores -n 600")
