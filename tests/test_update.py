@@ -16,7 +16,8 @@ from torch.nn import functional as F
 from sb3_dqv import DDQN, DQV, DQVMax
 from sb3_dqv.centering import fit_centering
 from sb3_dqv.networks import ARCHITECTURES
-from sb3_dqv.update import layers, make_updater, updater
+from sb3_dqv.update import layers, updater
+from sb3_dqv.update.updater import Updater
 
 IMAGES = spaces.Box(0, 255, (4, 44, 44), np.uint8)
 VECTORS = spaces.Box(-1, 1, (5,))
@@ -113,10 +114,10 @@ def test_fast_update_equals_plain_pytorch(cls, space, policy_kwargs, threads, lo
     plain = copy.deepcopy(model.policy).to(memory_format=th.contiguous_format)
     networks = [plain.q_net, plain.v_net] if cls.has_v else [plain.q_net]
     optimizers = {network: plain.optimizer_class(network.parameters(), lr=1e-3, **optimizer_kwargs) for network in networks}
-    fast = make_updater(model.policy, model.targets)
+    fast = Updater(model.policy, model.targets)
     fast.v_rate, model.replay_buffer.channels_last = 1e-3, fast.plain
     with fast.sharing_cores(16, v_may_lag=True):
-        for step in range(4 if device == "cpu" else 6):  # the fourth captures a graph
+        for step in range(4):
             for _ in range(20):
                 batch = model.replay_buffer.sample(16)
                 batch.weights = th.linspace(0.5, 2, 16, device=device)[:, None]
@@ -183,3 +184,15 @@ def test_training_goes_on_from_set_parameters(algorithm):
         model.set_logger(Logger(None, []))
         model.train(3, 32)
     assert_same_weights(source, other)
+
+
+@pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+def test_an_update_never_waits_for_the_gpu(algorithm):
+    model = algorithm("CnnPolicy", envs.Spaced(IMAGES), device="cuda").learn(120)
+    fast = Updater(model.policy, model.targets)
+    th.cuda.set_sync_debug_mode("error")
+    try:
+        fit = fast.update(model.replay_buffer.sample(32), 0.99, "mse", 10)
+    finally:
+        th.cuda.set_sync_debug_mode("default")
+    assert fit.predictions.is_cuda

@@ -29,7 +29,6 @@ from sb3_dqv.policies import CnnPolicy, DQVPolicy, MlpPolicy, MultiInputPolicy
 from sb3_dqv.replay import FrameReplayBuffer
 from sb3_dqv.replay.stores import has_images
 from sb3_dqv.streams import global_streams
-from sb3_dqv.update import make_updater
 from sb3_dqv.update.batch import Outcomes
 from sb3_dqv.update.updater import Updater
 
@@ -275,7 +274,7 @@ class ValueAlgorithm(ResumableAlgorithm):
         )
         callback.on_training_start(locals(), globals())
         assert self.env is not None
-        self._updater = make_updater(self.policy, self.targets)
+        self._updater = Updater(self.policy, self.targets)
         try:
             with self._updater.sharing_cores(self.batch_size, v_may_lag=_leaves_v_alone(callback)):
                 while self.num_timesteps < total_timesteps or self._update_is_due(self.train_freq):
@@ -304,7 +303,7 @@ class ValueAlgorithm(ResumableAlgorithm):
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take ``gradient_steps`` updates on batches from the replay buffer."""
-        updater, buffer = self._updater or make_updater(self.policy, self.targets), self.replay_buffer
+        updater, buffer = self._updater or Updater(self.policy, self.targets), self.replay_buffer
         progress = self._current_progress_remaining
         self._update_learning_rate(self.policy.optimizer)
         if self.has_v:

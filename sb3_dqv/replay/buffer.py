@@ -252,11 +252,9 @@ class FrameReplayBuffer(ReplayBuffer):
     def _tensor(self, array: Any) -> Any:
         if isinstance(array, dict):
             return {key: self._tensor(entry) for key, entry in array.items()}
-        # Images travel as bytes, and no copy to a GPU waits for it.
+        # Images travel as bytes, and no copy to a device waits for it.
         tensor = th.from_numpy(array)
-        if self.device.type == "cuda":
-            return tensor.pin_memory().to(self.device, non_blocking=True)
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
+        return tensor if self.device.type == "cpu" else tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**self.__dict__, "format_version": BUFFER_FORMAT, "channels_last": False}

@@ -29,30 +29,3 @@ class Outcomes(NamedTuple):
 
     def rows(self, rows: slice) -> "Outcomes":
         return Outcomes(*(_rows(field, rows) for field in self))
-
-
-class Batch(NamedTuple):
-    """The samples of any SB3 replay buffer, with what ours adds."""
-
-    states: Any
-    actions: th.Tensor
-    rewards: th.Tensor
-    dones: th.Tensor
-    discounts: th.Tensor | None
-    next_states: Any
-    next_masks: th.Tensor | None
-    weights: th.Tensor | None
-
-    @classmethod
-    def of(cls, samples: Any) -> "Batch":
-        return cls(
-            *(samples.observations, samples.actions, samples.rewards, samples.dones, samples.discounts),
-            *(samples.next_observations, getattr(samples, "next_masks", None), getattr(samples, "weights", None)),
-        )
-
-    def action_indices(self, first_action: int) -> th.Tensor:
-        return self.actions.long() - first_action if first_action else self.actions.long()
-
-    def outcomes(self, gamma: float) -> Outcomes:
-        discounts = (1 - self.dones).mul_(gamma if self.discounts is None else self.discounts)
-        return Outcomes(self.rewards, discounts, self.next_states, self.next_masks)

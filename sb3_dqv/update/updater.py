@@ -11,7 +11,7 @@ from stable_baselines3.common.utils import obs_as_tensor, update_learning_rate
 from sb3_dqv.networks import is_plain
 from sb3_dqv.policies import DQVPolicy
 from sb3_dqv.update import cores
-from sb3_dqv.update.batch import Batch, Outcomes
+from sb3_dqv.update.batch import Outcomes
 from sb3_dqv.update.regression import Fit, regress, summarize
 from sb3_dqv.update.runners import Runner, make_runner
 
@@ -41,7 +41,6 @@ class Updater:
         for name, network in policy.named_children():
             if name.endswith(("_net", "_net_target")):
                 setattr(self, name, make_runner(network, self.plain))  # type: ignore[arg-type]
-        self.independent = self.plain and policy.with_v and set(self.q_net.parameters).isdisjoint(self.v_net.parameters)
         self._prepare = policy.q_net.preprocessor() if self.plain else lambda x: x
         self._first_action = int(policy.action_space.start)
         self._helper: ThreadPoolExecutor | None = None
@@ -58,9 +57,10 @@ class Updater:
 
         :param v_may_lag: Let V's step run on while the agent acts, which needs only Q. The results are the same.
         """
+        independent = self.plain and self.policy.with_v and set(self.q_net.parameters).isdisjoint(self.v_net.parameters)
         large = batch_size > 1 and batch_size * sum(p.numel() for p in self.q_net.parameters) >= WORTH_A_THREAD
         with contextlib.ExitStack() as stack:
-            if self.independent and large and self.device.type == "cpu" and th.get_num_threads() > 1:
+            if independent and large and self.device.type == "cpu" and th.get_num_threads() > 1:
                 self._helper, self._v_may_lag = stack.enter_context(cores.second_team()), v_may_lag
                 stack.callback(setattr, self, "_helper", None)
             yield
@@ -81,14 +81,17 @@ class Updater:
 
         :param samples: A batch from any SB3 replay buffer
         """
-        batch = Batch.of(samples)
-        states, actions = self._prepare(batch.states), batch.action_indices(self._first_action)
+        discounts = (1 - samples.dones).mul_(gamma if samples.discounts is None else samples.discounts)
+        outcomes = Outcomes(samples.rewards, discounts, samples.next_observations, getattr(samples, "next_masks", None))
+        states, actions = self._prepare(samples.observations), samples.actions.long()
+        if self._first_action:
+            actions = actions - self._first_action
         if self.policy.training:  # targets use no dropout, and must not move batch-norm statistics
             self.policy.set_training_mode(False)
-        targets = self._start_targets(batch.outcomes(gamma))
+        targets = self._start_targets(outcomes)
         if not self.plain:
             self.policy.set_training_mode(True)
-        how = (batch.weights, loss, max_grad_norm)
+        how = (getattr(samples, "weights", None), loss, max_grad_norm)
 
         def fit_v(rate: float = self.v_rate) -> None:
             update_learning_rate(self.policy.v_optimizer, rate)
