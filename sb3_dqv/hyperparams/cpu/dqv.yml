@@ -5,15 +5,14 @@ atari:
     - sb3_dqv.AtariWrapper
   policy: CnnPolicy
   policy_kwargs: "dict(architecture='tiny', he_init=True, center_images=True, optimizer_kwargs=dict(eps=1e-5))"
-  n_timesteps: 1000000
+  n_timesteps: 750000
   n_envs: 8
   train_freq: 1  # an update per 8 steps
   batch_size: 32
   learning_rate: 5.0e-4
   lr_final_fraction: 0.05
   loss: huber
-  n_steps: 3
-  prioritized_replay: true
+  n_steps: 5
   buffer_size: 100000
   learning_starts: 10000
   target_update_interval: 1000
