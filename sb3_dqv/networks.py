@@ -53,22 +53,24 @@ class TinyCNN(ConvStack):
         super().__init__(observation_space, layers, features_dim)
 
 
-def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool, device: th.device) -> Callable[[Any], Any]:
+def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool) -> Callable[[Any], Any]:
     """SB3's ``preprocess_obs`` with the space inspected once, not at every call, and with any first category."""
     if isinstance(space, spaces.Dict):
-        parts = {key: make_preprocessor(entry, normalize_images, rescale, device) for key, entry in space.items()}
+        parts = {key: make_preprocessor(entry, normalize_images, rescale) for key, entry in space.items()}
         return lambda obs: {key: parts[key](entry) for key, entry in obs.items()}
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        start = th.tensor(space.start, dtype=th.long).to(device)
-        return lambda obs: preprocess_obs(obs.long() - start, space)
+        start = th.tensor(space.start, dtype=th.long)
+        return lambda obs: preprocess_obs(obs.long() - start.to(obs.device, non_blocking=True), space)
     if normalize_images and is_image_space(space):
         return lambda obs: obs.to(th.float32, copy=True).div_(255.0)
     if rescale and isinstance(space, spaces.Box) and not is_image_space(space):
         low, high = th.tensor(space.low, dtype=th.float64), th.tensor(space.high, dtype=th.float64)
         bounded = (low < high) & (high - low < NO_BOUND)
-        scale = th.where(bounded, 2 / (high - low), 1).float().to(device)
-        shift = th.where(bounded, -(high + low) / (high - low), 0).float().to(device)
-        return lambda obs: th.addcmul(shift, obs.float(), scale)
+        scale = th.where(bounded, 2 / (high - low), 1).float()
+        shift = th.where(bounded, -(high + low) / (high - low), 0).float()
+        return lambda obs: th.addcmul(
+            shift.to(obs.device, non_blocking=True), obs.float(), scale.to(obs.device, non_blocking=True)
+        )
     return lambda obs: obs.float()
 
 
@@ -104,7 +106,7 @@ class ValueNetwork(BasePolicy):
         """What turns observations into the inputs of :meth:`from_inputs`."""
         if self.centering is not None:
             return self.centering.forward
-        return make_preprocessor(self.observation_space, self.normalize_images, self.rescale_inputs, self.device)
+        return make_preprocessor(self.observation_space, self.normalize_images, self.rescale_inputs)
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         return self.from_inputs(self.preprocessor()(obs))
