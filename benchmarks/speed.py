@@ -67,6 +67,8 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
     if workload.tiny:
         theirs = {"features_extractor_class": TinyCNN, "net_arch": []}
         kwargs["policy_kwargs"] = {"architecture": "tiny"} if name in ALGORITHMS else theirs
+    if name in ALGORITHMS:  # DQN's weights and inputs, not our image defaults
+        kwargs["policy_kwargs"] = {**kwargs.get("policy_kwargs", {}), "he_init": False, "center_images": False}
     if name == "sbx":
         import sbx
 

@@ -1,6 +1,7 @@
 """Taking the background out of images, so that a network sees what moves."""
 
-from collections.abc import Iterable
+import math
+from typing import Any
 
 import torch as th
 from gymnasium import spaces
@@ -8,8 +9,10 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-N_BATCHES, BATCH_SIZE = 64, 64  # the sample that the statistics come from
-MIN_DEVIATION = 4.0  # grey levels. A screen that barely changed at first must not magnify later ones without bound.
+BATCH_SIZE = 64  # images that join the statistics at a time
+MAX_FIRST_BATCHES = 64
+UPDATES_PER_BATCH = 50
+MIN_DEVIATION = 4.0  # grey levels. A screen that barely changed so far must not magnify later ones without bound.
 
 
 class Centering(nn.Module):
@@ -21,7 +24,7 @@ class Centering(nn.Module):
 
     shift: th.Tensor
     scale: th.Tensor
-    fitted: th.Tensor
+    fitted: th.Tensor  # on how many images. Infinity keeps the statistics as they are.
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
@@ -30,24 +33,48 @@ class Centering(nn.Module):
         assert space.shape is not None
         self.register_buffer("shift", th.zeros(1, *space.shape))
         self.register_buffer("scale", th.tensor(1 / 255))
-        self.register_buffer("fitted", th.tensor(False))
+        self.register_buffer("fitted", th.tensor(0.0))
 
     def forward(self, images: th.Tensor) -> th.Tensor:
         return images.to(th.float32, copy=True).mul_(self.scale).add_(self.shift)
 
-    def fit(self, batches: Iterable[th.Tensor]) -> None:
-        """Take both statistics from batches of equal size."""
-        variances, means = map(th.stack, zip(*(th.var_mean(x.float(), dim=0, correction=0) for x in batches), strict=True))
-        deviation = (variances.mean() + means.var(dim=0, correction=0).mean()).sqrt()
-        self.scale.copy_(1 / deviation.clamp_min(MIN_DEVIATION))
-        self.shift.copy_(-means.mean(dim=0) * self.scale)
-        self.fitted.fill_(True)
+    def fit(self, images: th.Tensor) -> None:
+        """Add a batch to the images that both statistics cover."""
+        if self.fitted.isinf():
+            return
+        share = len(images) / self.fitted.add_(len(images))
+        old_mean = -self.shift / self.scale
+        offsets = images.float() - old_mean
+        step = share * offsets.mean(dim=0)
+        variance = (1 - share) / self.scale**2 + share * offsets.square_().mean() - step.square().mean()
+        self.scale.copy_(variance.clamp_min(MIN_DEVIATION**2).rsqrt())
+        self.shift.copy_(-(old_mean + step) * self.scale)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """Weights that were trained without centring, or with the fixed statistics of format 1, keep their inputs."""
+        if any(key.startswith(prefix) for key in state_dict):
+            if (fitted := state_dict.get(f"{prefix}fitted")) is not None and fitted.dtype == th.bool:
+                state_dict[f"{prefix}fitted"] = th.where(fitted, math.inf, 0.0)
+        else:
+            plain = {"shift": th.zeros_like(self.shift), "scale": th.tensor(1 / 255), "fitted": th.tensor(math.inf)}
+            state_dict.update({prefix + name: value for name, value in plain.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def fit_centering(policy: nn.Module, buffer: ReplayBuffer) -> None:
-    """Give every network of a policy the statistics of the images in the buffer, unless they have some."""
+def fit_centering(policy: nn.Module, buffer: ReplayBuffer, n_updates: int, n_coming: int) -> None:
+    """
+    Keep the statistics of a policy's networks in step with the buffer. Call it before each round of updates.
+
+    :param n_updates: Updates so far
+    :param n_coming: Updates in this round
+    """
+    n_batches = len(range(-n_updates % UPDATES_PER_BATCH, n_coming, UPDATES_PER_BATCH))
+    if n_batches == 0:
+        return
     first, *others = (module for module in policy.modules() if isinstance(module, Centering))
-    if not first.fitted:
-        first.fit(buffer.sample(BATCH_SIZE).observations for _ in range(N_BATCHES))
-        for other in others:
-            other.load_state_dict(first.state_dict())
+    if first.fitted == 0:
+        n_batches = min(math.ceil(buffer.size() * buffer.n_envs / BATCH_SIZE), MAX_FIRST_BATCHES)
+    for _ in range(n_batches):
+        first.fit(buffer.sample(BATCH_SIZE).observations)
+    for other in others:
+        other.load_state_dict(first.state_dict())

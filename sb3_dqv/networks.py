@@ -1,7 +1,7 @@
-"""The Q and V networks, and the six ways in which the paper arranges them (section VI)."""
+"""The Q and V networks, in the six arrangements of the paper (section VI) and a smaller one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch as th
 from gymnasium import spaces
@@ -15,7 +15,6 @@ from sb3_dqv.centering import Centering
 
 SHARED_CONVOLUTIONS = {"dueling-1st": 1, "dueling-2nd": 2, "dueling-3rd": 3}
 NO_BOUND = 1e9  # environments often write a huge number for infinity
-ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, "tiny")
 
 
 class ConvStack(BaseFeaturesExtractor):
@@ -38,19 +37,38 @@ class ConvStack(BaseFeaturesExtractor):
         return self.linear(self.cnn(observations))
 
 
-class TinyCNN(ConvStack):
-    """The paper's Tiny-DQV: Nature's convolutions with 8, 16 and 16 channels, then 128 units."""
+class SmallCNN(ConvStack):
+    """A network for images with few channels, then 128 units."""
+
+    convolutions: ClassVar[tuple[tuple[int, int, int], ...]]  # the channels, kernel size and stride of each
 
     def __init__(self, observation_space: spaces.Space, features_dim: int = 128, normalized_image: bool = False) -> None:
         if not is_image_space(observation_space, normalized_image=normalized_image):
-            raise ValueError(f"The architecture 'tiny' needs images, not {observation_space}.")
+            raise ValueError(f"The architectures 'tiny' and 'micro' need images, not {observation_space}.")
         assert observation_space.shape is not None
-        layers = [
-            *(nn.Conv2d(observation_space.shape[0], 8, kernel_size=8, stride=4), nn.ReLU()),
-            *(nn.Conv2d(8, 16, kernel_size=4, stride=2), nn.ReLU()),
-            *(nn.Conv2d(16, 16, kernel_size=3), nn.ReLU()),
-        ]
+        layers: list[nn.Module] = []
+        n_inputs = observation_space.shape[0]
+        for channels, kernel_size, stride in self.convolutions:
+            layers += [nn.Conv2d(n_inputs, channels, kernel_size, stride), nn.ReLU()]
+            n_inputs = channels
         super().__init__(observation_space, layers, features_dim)
+
+
+class TinyCNN(SmallCNN):
+    """The paper's Tiny-DQV: Nature's convolutions with 8, 16 and 16 channels."""
+
+    convolutions = ((8, 8, 4), (16, 4, 2), (16, 3, 1))
+
+
+class MicroCNN(SmallCNN):
+    """Two convolutions, for frames of 42×42."""
+
+    convolutions = ((16, 6, 3), (32, 3, 2))
+
+
+SMALL_NETWORKS: dict[str, type[SmallCNN]] = {"tiny": TinyCNN, "micro": MicroCNN}
+UNSHARED = ("separate", *SMALL_NETWORKS)
+ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, *SMALL_NETWORKS)
 
 
 def make_preprocessor(space: spaces.Space, normalize_images: bool, rescale: bool) -> Callable[[Any], Any]:
@@ -108,6 +126,9 @@ class ValueNetwork(BasePolicy):
             return self.centering.forward
         return make_preprocessor(self.observation_space, self.normalize_images, self.rescale_inputs)
 
+    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> th.Tensor:
+        return features_extractor(self.preprocessor()(obs))
+
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         return self.from_inputs(self.preprocessor()(obs))
 
@@ -124,7 +145,7 @@ class ValueNetwork(BasePolicy):
 
 
 _PLAIN_MODULES = {
-    *(ValueNetwork, Centering, ConvStack, TinyCNN, NatureCNN, CombinedExtractor, FlattenExtractor),
+    *(ValueNetwork, Centering, ConvStack, *SMALL_NETWORKS.values(), NatureCNN, CombinedExtractor, FlattenExtractor),
     *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Conv2d, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh),
 }
 

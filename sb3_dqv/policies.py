@@ -41,13 +41,13 @@ class DQVPolicy(BasePolicy):
     :param normalize_images: Divide images by 255
     :param optimizer_class: Optimiser, of which Q and V get one each
     :param optimizer_kwargs: Its arguments, without the learning rate
-    :param architecture: What Q and V share: ``separate``, ``hard``, ``dueling-1st``, ``dueling-2nd``, ``dueling-3rd``
-        or ``tiny``
+    :param architecture: What Q and V share: ``separate``, ``hard``, ``dueling-1st``, ``dueling-2nd``, ``dueling-3rd``,
+        or nothing in the small networks ``tiny`` and ``micro``
     :param he_init: Use He's initialisation for hidden layers, not PyTorch's
     :param rescale_inputs: Map each bounded entry of a Box observation to [-1, 1]
     :param with_v: Build V. Set by the algorithm.
     :param target: The network that has a target copy, ``q_net`` or ``v_net``. Set by the algorithm.
-    :param center_images: Subtract the mean image of the warm-up, and scale what is left to a standard deviation of 1
+    :param center_images: Subtract the mean image so far, and scale what is left to a standard deviation of 1
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -92,7 +92,7 @@ class DQVPolicy(BasePolicy):
                 f"The architecture {architecture!r} is a variant of the Nature network, so it needs CnnPolicy and its "
                 f"default extractor. With {extractor.__name__}, use 'separate' or 'hard'."
             )
-        if architecture not in ("separate", "tiny") and not with_v:
+        if architecture not in networks.UNSHARED and not with_v:
             raise ValueError(f"The architecture {architecture!r} shares layers with V, and DDQN has no V.")
         if net_arch is None:
             net_arch = [] if extractor is NatureCNN else [64, 64]
@@ -117,8 +117,8 @@ class DQVPolicy(BasePolicy):
             self.v_optimizer = self._make_optimizer(self.v_net, lr_schedule(1))
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        if self.architecture == "tiny":
-            return networks.TinyCNN(self.observation_space, **self.features_extractor_kwargs)
+        if self.architecture in networks.SMALL_NETWORKS:
+            return networks.SMALL_NETWORKS[self.architecture](self.observation_space, **self.features_extractor_kwargs)
         return super().make_features_extractor()
 
     def _make_network(self, extractor: BaseFeaturesExtractor, n_outputs: int) -> ValueNetwork:
@@ -135,7 +135,7 @@ class DQVPolicy(BasePolicy):
         return self._make_network(self.make_features_extractor(), int(self.action_space.n))
 
     def make_v_net(self) -> ValueNetwork:
-        if self.architecture in ("separate", "tiny"):
+        if self.architecture in networks.UNSHARED:
             return self._make_network(self.make_features_extractor(), 1)
         shared: Any = self.q_net.features_extractor
         if self.architecture == "hard":

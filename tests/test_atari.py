@@ -36,9 +36,10 @@ def test_an_unknown_game_names_the_nearest():
         make_atari_env("Brekout")
 
 
-def test_frames_are_those_of_the_emulator_played_by_hand():
+@pytest.mark.parametrize(("kwargs", "size"), [({}, 84), ({"screen_size": 42}, 42)])
+def test_frames_are_those_of_the_emulator_played_by_hand(kwargs, size):
     env, raw = (
-        AtariWrapper(gym.make("ALE/Boxing-v5"), noop_max=0),
+        AtariWrapper(gym.make("ALE/Boxing-v5"), noop_max=0, **kwargs),
         gym.make("ALE/Boxing-v5", frameskip=1, obs_type="grayscale"),
     )
     env.reset(seed=1)
@@ -46,7 +47,7 @@ def test_frames_are_those_of_the_emulator_played_by_hand():
     frames = []
     for action in np.random.default_rng(0).integers(18, size=60):
         screens = [raw.step(action)[0] for _ in range(4)]
-        frames.append(cv2.resize(np.maximum(screens[2], screens[3]), (84, 84), interpolation=cv2.INTER_AREA))
+        frames.append(cv2.resize(np.maximum(screens[2], screens[3]), (size, size), interpolation=cv2.INTER_AREA))
         obs = env.step(action)[0]
     np.testing.assert_array_equal(obs, frames[-4:])
 
@@ -82,6 +83,20 @@ def test_an_atari_id_as_env(tmp_path):
 def test_preprocessing_twice_is_refused():
     with pytest.raises(ValueError, match="already preprocessed"):
         AtariWrapper(AtariWrapper(gym.make("ALE/Pong-v5")))
+
+
+@pytest.mark.parametrize("size", [0, 211, 41.5, "small"])
+def test_a_bad_screen_size_is_refused(size):
+    with pytest.raises(ValueError, match="screen_size"):
+        make_atari_env("Pong", wrapper_kwargs={"screen_size": size})
+
+
+@pytest.mark.parametrize("shape", [(4,), (5, 84, 84), (3, 210, 160), (4, 256, 256)])
+def test_an_agent_that_takes_no_atari_frames_is_refused(shape):
+    agent = Idle()
+    agent.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+    with pytest.raises(ValueError, match="not stacks of up to four square Atari frames"):
+        evaluate_noop(agent, "Breakout")
 
 
 class Idle:

@@ -33,6 +33,13 @@ def test_parameter_counts(cls, architecture, expected):
     assert count(model.policy) == expected + count(online) == expected + count(target)
 
 
+def test_the_parameters_of_micro():
+    env = envs.Spaced(spaces.Box(0, 255, (4, 42, 42), np.uint8), spaces.Discrete(6))
+    model = DQV("CnnPolicy", env, policy_kwargs={"architecture": "micro"})
+    body = 16 * (4 * 6 * 6 + 1) + 32 * (16 * 3 * 3 + 1) + 128 * (32 * 6 * 6 + 1)  # frames shrink to 13×13, then 6×6
+    assert count(model.q_net, model.v_net) == 2 * body + (6 + 1) * 129 == 309_991
+
+
 @pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", spaces.Box(-1, 1, (3,))), ("MultiInputPolicy", DICT)])
 def test_hard_shares_all_but_the_output(policy, space):
     model = DQV(policy, envs.Spaced(space), policy_kwargs={"architecture": "hard"})

@@ -96,12 +96,12 @@ def test_truncated_files(model, tmp_path, share):
 
 def test_newer_files(model, tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "model.zip") as old, zipfile.ZipFile(tmp_path / "new.zip", "w") as new:
-        new.writestr("data", json.dumps({**json.loads(old.read("data")), "format_version": 2}))
+        new.writestr("data", json.dumps({**json.loads(old.read("data")), "format_version": 3}))
     with monkeypatch.context() as patch:
-        patch.setattr(buffer_module, "BUFFER_FORMAT", 2)
+        patch.setattr(buffer_module, "BUFFER_FORMAT", 3)
         (tmp_path / "new.pkl").write_bytes(pickle.dumps(model.replay_buffer))
     for load, name in ((DQV.load, "new.zip"), (model.load_replay_buffer, "new.pkl")):
-        with pytest.raises(FileFormatError, match="format version 2, newer"):
+        with pytest.raises(FileFormatError, match="format version 3, newer"):
             load(tmp_path / name)
 
 

@@ -79,11 +79,11 @@ def meets_a_kink(name, policy, optimizers, *arguments):
 NARROW = {"features_extractor_kwargs": {"features_dim": 32}}  # with 512 units, nearly every batch meets a kink
 CASES = [
     *((cls, IMAGES, {"architecture": architecture, **NARROW}) for cls in (DQV, DQVMax) for architecture in ARCHITECTURES),
-    *((DDQN, IMAGES, {"architecture": architecture, **NARROW}) for architecture in ("separate", "tiny")),
+    *((DDQN, IMAGES, {"architecture": architecture, **NARROW}) for architecture in ("separate", "tiny", "micro")),
     *((cls, VECTORS, {"architecture": "hard"}) for cls in (DQV, DQVMax)),
     *((cls, VECTORS, kwargs) for cls in (DQV, DQVMax, DDQN) for kwargs in ({}, {"activation_fn": nn.Tanh})),
     *((cls, space, {"features_extractor_class": Noisy}) for cls in (DQV, DQVMax, DDQN) for space in (VECTORS, IMAGES)),
-    (DQVMax, IMAGES, {"architecture": "tiny", "center_images": True, **NARROW}),
+    (DQVMax, IMAGES, {"architecture": "tiny", "center_images": False, "he_init": False, **NARROW}),
     (DQV, VECTORS, {"optimizer_class": th.optim.RMSprop}),
     (DQV, VECTORS, {"optimizer_class": th.optim.AdamW}),
     (DQV, VECTORS, {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9)}}),
@@ -109,7 +109,7 @@ def test_fast_update_equals_plain_pytorch(cls, space, policy_kwargs, threads, lo
         for parameter in getattr(model, f"{cls.target_of}_target").parameters():
             parameter.mul_(1.3)
     if model.policy.center_images:
-        fit_centering(model.policy, model.replay_buffer)
+        fit_centering(model.policy, model.replay_buffer, 0, 1)
     before = model.policy.parameters_to_vector()
     plain = copy.deepcopy(model.policy).to(memory_format=th.contiguous_format)
     networks = [plain.q_net, plain.v_net] if cls.has_v else [plain.q_net]

@@ -56,6 +56,19 @@ def test_the_papers_settings(name, script, tmp_path):
     assert isinstance(model.replay_buffer, FrameReplayBuffer) and model.replay_buffer.buffer_size == 10**6
     assert isinstance(model.policy.optimizer, RMSpropTFLike) and model.policy.optimizer.defaults["eps"] == 0.01 / 32**2
     assert getattr(model, "loss", "huber") == "huber" and model.lr_schedule(1) == 2.5e-4
+    assert name == "dqn" or not (model.policy.he_init or model.policy.center_images)
+
+
+@pytest.mark.parametrize("name", ["dqv", "dqvmax"])
+def test_the_cpu_preset_trains_plays_and_is_scored_on_its_small_frames(name, script, tmp_path, capsys):
+    game = f"--algo {name} --env BoxingNoFrameskip-v4"
+    script("train", f"{game} -n 64 --eval-freq -1 -conf sb3_dqv.presets.cpu.{name} -params learning_starts:48 n_envs:2")
+    run_folder = tmp_path / f"logs/{name}/BoxingNoFrameskip-v4_1"
+    model = ALGOS[name].load(run_folder / "BoxingNoFrameskip-v4.zip")
+    assert (model.observation_space.shape, model.action_space.n, model._n_updates) == ((4, 42, 42), 18, 8)
+    script("enjoy", f"{game} -f logs -n 3 --no-render")
+    assert cli.main(["evaluate", str(run_folder), "--episodes", "1", "--max-frames", "100"]) == 0
+    assert "Table I" in capsys.readouterr().out
 
 
 def test_atari_is_evaluated_by_the_noop_regime(script, tmp_path, capsys):

@@ -14,6 +14,8 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
@@ -34,7 +36,9 @@ from sb3_dqv.update.updater import Updater
 
 SelfValueAlgorithm = TypeVar("SelfValueAlgorithm", bound="ValueAlgorithm")
 
-IMAGE_DEFAULTS = {"learning_rate": 1e-4, "target_update_interval": 1000}  # the same as in the zoo's `atari` entries
+# The zoo's `atari` entries have the values of the first two.
+IMAGE_DEFAULTS = {"learning_rate": 1e-4, "target_update_interval": 1000}
+CNN_DEFAULTS = {"he_init": True, "center_images": True}
 VECTOR_DEFAULTS = {"learning_rate": 1e-3, "target_update_interval": 250}
 UPDATES_PER_READING = 100  # reading a loss makes a GPU wait, so losses are logged and checked this seldom
 QUIET_CALLBACKS = {
@@ -96,7 +100,8 @@ class ValueAlgorithm(ResumableAlgorithm):
     :param max_grad_norm: Each network's gradient is clipped to this norm; None for no clipping
     :param stats_window_size: Episodes that logged means cover
     :param tensorboard_log: Folder for TensorBoard
-    :param policy_kwargs: Arguments of the policy, such as ``architecture``
+    :param policy_kwargs: Arguments of the policy, such as ``architecture``. ``CnnPolicy`` with its default extractor gets
+        ``he_init`` and ``center_images`` unless they are set to False.
     :param verbose: 0 for silence, 1 for information, 2 for debugging
     :param seed: Seed of all random streams
     :param device: PyTorch device
@@ -192,7 +197,9 @@ class ValueAlgorithm(ResumableAlgorithm):
         self.max_grad_norm: float = max_grad_norm  # type: ignore[assignment]
         self.loss, self.v_learning_rate, self.lr_final_fraction = loss, v_learning_rate, lr_final_fraction
         self.prioritized_replay, self.priority_alpha, self.priority_beta = prioritized_replay, priority_alpha, priority_beta
+        self.default_policy_kwargs: dict[str, Any] = {}  # saved, so that `load` builds the networks that the model had
         if _init_setup_model:
+            self.default_policy_kwargs = dict(CNN_DEFAULTS) if self._has_stock_cnn() else {}
             self._setup_model()
             self.replay_buffer = buffers.make_buffer(self)
 
@@ -212,6 +219,15 @@ class ValueAlgorithm(ResumableAlgorithm):
         if isinstance(env, gym.Env):
             env = masks.record_final_mask(env)
         return ResumableAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+    def _has_stock_cnn(self) -> bool:
+        """False for a network of the user's own, which may be pretrained or expect its inputs as SB3 gives them."""
+        return (
+            self.policy_class is CnnPolicy
+            and self.policy_kwargs.get("features_extractor_class") in (None, NatureCNN)
+            and self.policy_kwargs.get("normalize_images", True)
+            and is_image_space(self.observation_space)
+        )
 
     def _settle_hyperparameters(self) -> None:
         """Fill in defaults, and check every value. ``load`` skips the constructor's work, but comes through here."""
@@ -245,7 +261,7 @@ class ValueAlgorithm(ResumableAlgorithm):
             self.lr_schedule,
             with_v=self.has_v,
             target=self.target_of,
-            **self.policy_kwargs,
+            **{**self.default_policy_kwargs, **self.policy_kwargs},
         ).to(self.device)
         for name in ("q_net", "v_net", f"{self.target_of}_target"):
             if hasattr(self.policy, name):
@@ -314,8 +330,8 @@ class ValueAlgorithm(ResumableAlgorithm):
                 return
             buffer.channels_last, priorities = updater.plain, buffer.priorities
             buffer.beta = 1 - (1 - self.priority_beta) * progress
-        if self.policy.center_images and self._n_updates == 0:
-            fit_centering(self.policy, buffer)
+        if self.policy.center_images:
+            fit_centering(self.policy, buffer, self._n_updates, gradient_steps)
         for _ in range(gradient_steps):
             samples: Any = buffer.sample(batch_size, env=self._vec_normalize_env)
             fit = updater.update(samples, self.gamma, self.loss, self.max_grad_norm)

@@ -13,7 +13,7 @@ from sb3_dqv.errors import FileFormatError, check_version
 from sb3_dqv.files import PathOrStream
 from sb3_dqv.replay.buffer import BUFFER_FORMAT
 
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2  # 1 had no default_policy_kwargs, and fitted `center_images` once
 
 
 def open_stored(path: PathOrStream, suffix: str) -> Any:

@@ -15,6 +15,7 @@ from sb3_dqv import settings
 
 FRAMES_PER_ACTION = 4
 SCREEN_SIZE = 84
+MAX_SCREEN_SIZE = 210  # the height of ALE's own screen
 STACK_SIZE = 4
 
 Step = tuple[np.ndarray, SupportsFloat, bool, bool, dict[str, Any]]
@@ -65,9 +66,9 @@ class _Emulator(gym.Wrapper):
     The id's own frame skip never runs, and its sticky actions, which live inside ALE, apply once.
     """
 
-    def __init__(self, env: ale_py.AtariEnv, noop_max: int) -> None:
+    def __init__(self, env: ale_py.AtariEnv, noop_max: int, screen_size: int) -> None:
         super().__init__(env)
-        self.observation_space = gym.spaces.Box(0, 255, (STACK_SIZE, SCREEN_SIZE, SCREEN_SIZE), np.uint8)
+        self.observation_space = gym.spaces.Box(0, 255, (STACK_SIZE, screen_size, screen_size), np.uint8)
         self._ale, self._noop_max = env.ale, noop_max
         self._actions = [getattr(ale_py.Action, meaning) for meaning in env.get_action_meanings()]
         self._screens = np.zeros((2, *env.ale.getScreenDims()), np.uint8)
@@ -86,7 +87,7 @@ class _Emulator(gym.Wrapper):
                 break
             if frames_left < 2:
                 self._ale.getScreenGrayscale(self._screens[frames_left])
-        screen = cv2.resize(np.maximum(*self._screens), (SCREEN_SIZE, SCREEN_SIZE), interpolation=cv2.INTER_AREA)
+        screen = cv2.resize(np.maximum(*self._screens), self._stack.shape[1:], interpolation=cv2.INTER_AREA)
         self._stack = np.concatenate([self._stack[1:], screen[None]])
         return reward
 
@@ -120,10 +121,19 @@ class AtariWrapper(gym.Wrapper):
     :param noop_max: Each game starts with 1 to this many no-op frames; 0 for none
     :param terminal_on_life_loss: Report a lost life as a termination. The following ``reset`` lets the game go on.
     :param clip_reward: Clip rewards to ±1
+    :param screen_size: Height and width of a frame
     """
 
-    def __init__(self, env: gym.Env, noop_max: int = 30, terminal_on_life_loss: bool = True, clip_reward: bool = True) -> None:
+    def __init__(
+        self,
+        env: gym.Env,
+        noop_max: int = 30,
+        terminal_on_life_loss: bool = True,
+        clip_reward: bool = True,
+        screen_size: int = SCREEN_SIZE,
+    ) -> None:
         ale_env, noop_max = env.unwrapped, settings.count("noop_max", noop_max, low=0)
+        screen_size = settings.count("screen_size", screen_size, high=MAX_SCREEN_SIZE)
         if not isinstance(ale_env, ale_py.AtariEnv) or ale_env.continuous:
             raise ValueError(f"AtariWrapper needs an ALE environment with discrete actions, not {env}.")
         if env.observation_space != ale_env.observation_space:
@@ -132,7 +142,7 @@ class AtariWrapper(gym.Wrapper):
         innermost: gym.Wrapper = self
         while isinstance(innermost.env, gym.Wrapper):
             innermost = innermost.env
-        innermost.env = _Emulator(ale_env, noop_max)
+        innermost.env = _Emulator(ale_env, noop_max, screen_size)
         self._terminal_on_life_loss, self._clip_reward = terminal_on_life_loss, clip_reward
         self._lives = 0
         self._next_life: tuple[np.ndarray, dict[str, Any]] | None = None

@@ -10,7 +10,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from tqdm.auto import tqdm
 
 from sb3_dqv import settings
-from sb3_dqv.atari.env import STACK_SIZE, AtariWrapper, resolve_atari
+from sb3_dqv.atari.env import MAX_SCREEN_SIZE, SCREEN_SIZE, STACK_SIZE, AtariWrapper, resolve_atari
 from sb3_dqv.atari.reference import human_normalized, table_row
 from sb3_dqv.streams import untouched_global_streams
 
@@ -66,14 +66,12 @@ class NoopResult:
         return "\n".join(lines)
 
 
-def _frames_seen(model: BaseAlgorithm, env: gym.Env) -> int:
-    """How many frames of the stack the agent takes, after checking that it was made for this game."""
-    shape, wanted = model.observation_space.shape or (), env.observation_space.shape or ()
-    if shape[1:] != wanted[1:] or shape[0] > STACK_SIZE:
-        raise ValueError(f"The agent takes {model.observation_space}, not stacks of up to four 84×84 Atari frames.")
-    if model.action_space != env.action_space:
-        raise ValueError(f"The agent's actions are {model.action_space}, but this game's are {env.action_space}.")
-    return shape[0]
+def _frames_seen(model: BaseAlgorithm) -> tuple[int, int]:
+    """How many frames of the stack the agent takes, and of what size."""
+    shape = model.observation_space.shape or ()
+    if len(shape) != 3 or shape[0] > STACK_SIZE or not shape[1] == shape[2] <= MAX_SCREEN_SIZE:
+        raise ValueError(f"The agent takes {model.observation_space}, not stacks of up to four square Atari frames.")
+    return shape[0], shape[1]
 
 
 def evaluate_noop(
@@ -105,11 +103,15 @@ def evaluate_noop(
     max_frames = settings.count("max_frames", max_frames, low=NOOP_MAX + 1)
     registered_id, defaults = resolve_atari(env_id)
     result = NoopResult(registered_id, [], [], [])
+    n_frames, size = (STACK_SIZE, SCREEN_SIZE) if model is None else _frames_seen(model)
     game = gym.make(registered_id, **{**defaults, **(env_kwargs or {}), "max_num_frames_per_episode": max_frames})
-    env = RandomActions(AtariWrapper(game, NOOP_MAX, terminal_on_life_loss=False, clip_reward=False), epsilon)
+    env = RandomActions(
+        AtariWrapper(game, NOOP_MAX, terminal_on_life_loss=False, clip_reward=False, screen_size=size), epsilon
+    )
     env.action_space.seed(seed)
     with contextlib.closing(env), untouched_global_streams():
-        n_frames = STACK_SIZE if model is None else _frames_seen(model, env)
+        if model is not None and model.action_space != env.action_space:
+            raise ValueError(f"The agent's actions are {model.action_space}, but this game's are {env.action_space}.")
         normalizer = None if model is None else model.get_vec_normalize_env()
         for episode in tqdm(range(n_episodes), desc=env_id, unit="game", leave=False, disable=not progress_bar):
             obs, info = env.reset(seed=None if episode else seed)

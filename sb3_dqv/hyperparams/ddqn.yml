@@ -7,7 +7,9 @@ atari:
   env_wrapper:
     - sb3_dqv.AtariWrapper
   policy: CnnPolicy
+  policy_kwargs: "dict(he_init=True, center_images=True)"
   n_timesteps: 10000000
+  n_steps: 3
   learning_rate: 1.0e-4
   target_update_interval: 1000
   buffer_size: 1000000

@@ -12,10 +12,11 @@ from rl_zoo3.utils import get_callback_list, get_wrapper_class
 from sb3_dqv import presets, settings
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.atari.env import is_atari_name
-from sb3_dqv.networks import ARCHITECTURES
+from sb3_dqv.networks import ARCHITECTURES, UNSHARED
 from sb3_dqv.zoo.entries import ENV_KEYS, clean_entry, known_keys
 
 NO_PRESET = "none"  # start from the defaults of the classes
+PLAIN = {"he_init": False, "center_images": False}
 DQN_LIKE = ("dqn", "qrdqn")
 FRAME_BUFFER = "__import__('sb3_dqv').FrameReplayBuffer"  # the zoo evaluates this in a namespace of its own
 
@@ -63,6 +64,21 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def spelled_out(algo: str, entry: dict[str, Any]) -> dict[str, Any]:
+    """An entry that switches off what our classes would add for images unasked, and the zoo's algorithms would not."""
+    if algo not in ALGORITHMS:
+        return entry
+    return _overlay({"policy_kwargs": PLAIN}, {**entry, "policy_kwargs": entry.get("policy_kwargs") or PLAIN})
+
+
+def means_the_same(algo: str, *entries: dict[str, Any]) -> bool:
+    """True if two entries differ at most in whether they spell that out."""
+    first, second = (
+        {**entry, "policy_kwargs": policy_kwargs_of(entry)} for entry in map(functools.partial(spelled_out, algo), entries)
+    )
+    return first == second
+
+
 def make_entry(algo: str, env: str, preset: str, layers: list[dict[str, Any]]) -> dict[str, Any]:
     """The algorithm's own entry, with our preprocessing for the environment, and the study's settings on top."""
     overrides = functools.reduce(_overlay, layers)
@@ -89,6 +105,6 @@ def make_entry(algo: str, env: str, preset: str, layers: list[dict[str, Any]]) -
         get_wrapper_class(entry), get_wrapper_class(entry, "vec_env_wrapper"), get_callback_list(entry)
     except Exception as error:
         raise ValueError(f"Cannot read the policy_kwargs, wrappers or callbacks of {algo} on {env}: {error!r}") from error
-    options = ARCHITECTURES if algo in ("dqv", "dqvmax") else ("separate", "tiny")
+    options = ARCHITECTURES if algo in ("dqv", "dqvmax") else UNSHARED
     settings.choice(f"The architecture of {algo}", architecture, options)
     return entry

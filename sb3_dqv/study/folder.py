@@ -15,6 +15,7 @@ from typing import Any
 
 from sb3_dqv.errors import FileFormatError, check_version
 from sb3_dqv.files import write_text
+from sb3_dqv.study import arms
 
 STUDY_FORMAT = 1
 MANIFEST, SETTINGS, RESULT, ERROR = "study.json", "run.json", "result.json", "error.txt"
@@ -74,7 +75,10 @@ class Run:
         file = self.folder(root) / SETTINGS
         if not file.exists():
             return []
-        saved, own = ({**run.hyperparams, **run.evaluation} for run in (Run(**_read_json(file)), self))
+        there = Run(**_read_json(file))
+        saved, own = ({**run.hyperparams, **run.evaluation} for run in (there, self))
+        if saved != own and arms.means_the_same(self.algo, there.hyperparams, self.hyperparams):
+            saved, own = there.evaluation, self.evaluation
         differing = [name for name in sorted(saved.keys() | own.keys()) if saved.get(name) != own.get(name)]
         return [f"{name} was {saved.get(name)!r}, and is now {own.get(name)!r}" for name in differing]
 

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
 
 from sb3_dqv.centering import Centering, fit_centering
-from sb3_dqv.networks import TinyCNN, he_initialize
+from sb3_dqv.networks import SMALL_NETWORKS, he_initialize
 from sb3_dqv.study import arms
 from sb3_dqv.zoo.environments import EnvManager
 
@@ -26,17 +26,15 @@ class CenteredExtractor(BaseFeaturesExtractor):
         return self.extractor(self.centering(observations))
 
 
-class _CenterAfterWarmUp(BaseCallback):
-    done = False
-
+class _FitCentering(BaseCallback):
     def _on_step(self) -> bool:
         return True
 
     def _on_rollout_end(self) -> None:
         model: Any = self.model
-        if not self.done and model.num_timesteps > model.learning_starts:
-            fit_centering(model.policy, model.replay_buffer)
-            self.done = True
+        if model.num_timesteps > model.learning_starts:
+            n_coming = model.gradient_steps if model.gradient_steps >= 0 else self.locals["num_collected_steps"] * model.n_envs
+            fit_centering(model.policy, model.replay_buffer, model._n_updates, n_coming)
 
 
 class ForeignManager(EnvManager):
@@ -45,8 +43,8 @@ class ForeignManager(EnvManager):
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         kwargs = hyperparams["policy_kwargs"] = arms.policy_kwargs_of(hyperparams)
         self.he_init, self.center_images = kwargs.pop("he_init", False), kwargs.pop("center_images", False)
-        if kwargs.pop("architecture", None) == "tiny":
-            kwargs.update(features_extractor_class=TinyCNN, net_arch=kwargs.get("net_arch", []))
+        if small := SMALL_NETWORKS.get(kwargs.pop("architecture", "")):
+            kwargs.update(features_extractor_class=small, net_arch=kwargs.get("net_arch", []))
         if self.center_images:
             inner = kwargs.get("features_extractor_class", NatureCNN)
             kwargs.update(features_extractor_class=CenteredExtractor, normalize_images=False)
@@ -60,7 +58,7 @@ class ForeignManager(EnvManager):
             online, target = model.policy.children()
             he_initialize(online)
             target.load_state_dict(online.state_dict())
-        callbacks = [*self.callbacks, _CenterAfterWarmUp()] if self.center_images else self.callbacks
+        callbacks = [*self.callbacks, _FitCentering()] if self.center_images else self.callbacks
         with contextlib.closing(model.env):
             model.learn(self.n_timesteps, callbacks)  # the zoo would save an interrupted model as if it were final
         self.save_trained_model(model)

@@ -86,7 +86,7 @@ def _keep_evaluations(callback: EvalCallback, file: Path, step: int) -> None:
 
 def _make_manager(run: Run, folder: Path, device: str, resume_from: Path | None) -> Any:
     config = folder / "hyperparams.yml"
-    write_text(config, yaml.safe_dump({run.env: run.hyperparams}))
+    write_text(config, yaml.safe_dump({run.env: arms.spelled_out(run.algo, run.hyperparams)}))
     arguments = argparse.Namespace(algo=run.algo, env=run.env, seed=run.seed, env_kwargs=run.hyperparams.get("env_kwargs"))
     manager = (DQVManager if run.algo in ALGORITHMS else ForeignManager)(
         arguments,

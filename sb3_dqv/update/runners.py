@@ -7,7 +7,7 @@ import torch as th
 from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
 from torch import nn
 
-from sb3_dqv.networks import ConvStack, TinyCNN, ValueNetwork
+from sb3_dqv.networks import SMALL_NETWORKS, ConvStack, ValueNetwork
 from sb3_dqv.update import layers
 
 Backward = Callable[[th.Tensor], None]
@@ -118,7 +118,7 @@ class ConvRunner(DenseRunner):
     @staticmethod
     def fits(network: ValueNetwork) -> bool:
         extractor: Any = network.features_extractor
-        if type(extractor) not in (NatureCNN, TinyCNN, ConvStack):
+        if type(extractor) not in (NatureCNN, ConvStack, *SMALL_NETWORKS.values()):
             return False
         *convolutions, _flatten = extractor.cnn
         return (

@@ -19,4 +19,4 @@ atari:
   learning_rate: 2.5e-4
   max_grad_norm: .inf
   # eps is 0.01 / 32², for a loss that is a batch mean. RMSpropTFLike adds it inside the square root, as DeepMind does.
-  policy_kwargs: "dict(optimizer_class=RMSpropTFLike, optimizer_kwargs=dict(alpha=0.95, eps=9.765625e-6, centered=True))"
+  policy_kwargs: "dict(optimizer_class=RMSpropTFLike, optimizer_kwargs=dict(alpha=0.95, eps=9.765625e-6, centered=True), he_init=False, center_images=False)"
