@@ -1,5 +1,5 @@
-# The paper's Figs. 1 and 2 in small: four algorithms on Pong, equal in all but their targets.
-# Cost: 8 runs, each 30 to 60 minutes on one CPU core.
+# The paper's Figs. 1 and 2 in small: four algorithms on Pong, equal in all but their targets. docs/pong-study.md has the result.
+# Cost: 8 runs, each about 15 minutes on one CPU core.
 title: DQN, DDQN, DQV and DQV-Max on Pong
 algos: [dqn, ddqn, dqv, dqvmax]
 envs:
@@ -8,17 +8,20 @@ seeds: [11, 12]
 n_timesteps: 6e5
 preset: none
 hyperparams:
-  policy_kwargs: {architecture: tiny, he_init: true, center_images: true, optimizer_kwargs: {eps: 1.0e-5}}
-  n_envs: 8
-  train_freq: 1
+  env_wrapper:
+    - sb3_dqv.AtariWrapper: {screen_size: 42}
+  policy_kwargs: {architecture: micro, he_init: true, center_images: true, optimizer_kwargs: {eps: 1.0e-5}}
+  n_envs: 16
+  train_freq: 1  # an update per 16 steps
   batch_size: 32
-  learning_rate: 3e-4
+  learning_rate: lin_8e-4
   loss: huber
+  gamma: 0.97
   n_steps: 3
   buffer_size: 1e5
   learning_starts: 1e4
   target_update_interval: 1000
   exploration_initial_eps: 0.5
-  exploration_final_eps: 0.02
+  exploration_final_eps: 0.05
   exploration_steps: 5e4
-evaluation: {every: 1e5}
+evaluation: {every: 5e4}
