@@ -55,6 +55,7 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
     import sb3_dqv
     from sb3_dqv.algorithms import ALGORITHMS
     from sb3_dqv.networks import TinyCNN
+    from sb3_dqv.study.arms import PLAIN
 
     name, _, extra = agent.partition("+")
     kwargs = {**COMMON, **workload.hyperparams, **({"prioritized_replay": True} if extra == "priorities" else {})}
@@ -68,7 +69,7 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
         theirs = {"features_extractor_class": TinyCNN, "net_arch": []}
         kwargs["policy_kwargs"] = {"architecture": "tiny"} if name in ALGORITHMS else theirs
     if name in ALGORITHMS:  # DQN's weights and inputs, not our image defaults
-        kwargs["policy_kwargs"] = {**kwargs.get("policy_kwargs", {}), "he_init": False, "center_images": False}
+        kwargs["policy_kwargs"] = {**kwargs.get("policy_kwargs", {}), **PLAIN}
     if name == "sbx":
         import sbx
 

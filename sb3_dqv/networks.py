@@ -1,4 +1,4 @@
-"""The Q and V networks, in the six arrangements of the paper (section VI) and a smaller one."""
+"""The Q and V networks, in the six arrangements of the paper (section VI) and two smaller ones."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -41,15 +41,17 @@ class SmallCNN(ConvStack):
     """A network for images with few channels, then 128 units."""
 
     convolutions: ClassVar[tuple[tuple[int, int, int], ...]]  # the channels, kernel size and stride of each
+    pools: ClassVar[bool] = False  # halve the output of each by max pooling
 
     def __init__(self, observation_space: spaces.Space, features_dim: int = 128, normalized_image: bool = False) -> None:
         if not is_image_space(observation_space, normalized_image=normalized_image):
-            raise ValueError(f"The architectures 'tiny' and 'micro' need images, not {observation_space}.")
+            raise ValueError(f"The architectures {', '.join(SMALL_NETWORKS)} need images, not {observation_space}.")
         assert observation_space.shape is not None
         layers: list[nn.Module] = []
         n_inputs = observation_space.shape[0]
         for channels, kernel_size, stride in self.convolutions:
-            layers += [nn.Conv2d(n_inputs, channels, kernel_size, stride), nn.ReLU()]
+            pooling = [nn.MaxPool2d(2, ceil_mode=True)] if self.pools else []
+            layers += [nn.Conv2d(n_inputs, channels, kernel_size, stride), *pooling, nn.ReLU()]
             n_inputs = channels
         super().__init__(observation_space, layers, features_dim)
 
@@ -66,7 +68,29 @@ class MicroCNN(SmallCNN):
     convolutions = ((16, 6, 3), (32, 3, 2))
 
 
-SMALL_NETWORKS: dict[str, type[SmallCNN]] = {"tiny": TinyCNN, "micro": MicroCNN}
+class PooledCNN(SmallCNN):
+    """Two convolutions with max pooling, for frames of 42×42. What it learns of an object holds when that moves a little."""
+
+    convolutions = ((16, 6, 2), (32, 3, 1))
+    pools = True
+
+
+class AdvantageHead(nn.Linear):
+    """
+    Q's output layer as a level plus zero-mean advantages (Wang et al., 2016, eq. 9), so that the values of seldom taken
+    actions rise and fall with the others. The level is part of Q, and is not V.
+    """
+
+    def __init__(self, n_inputs: int, n_actions: int) -> None:
+        super().__init__(n_inputs, 1 + n_actions)
+
+    def forward(self, features: th.Tensor) -> th.Tensor:
+        outputs = super().forward(features)
+        level, advantages = outputs[:, :1], outputs[:, 1:]
+        return advantages + (level - advantages.mean(dim=1, keepdim=True))
+
+
+SMALL_NETWORKS: dict[str, type[SmallCNN]] = {"tiny": TinyCNN, "micro": MicroCNN, "pooled": PooledCNN}
 UNSHARED = ("separate", *SMALL_NETWORKS)
 ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, *SMALL_NETWORKS)
 
@@ -145,8 +169,17 @@ class ValueNetwork(BasePolicy):
 
 
 _PLAIN_MODULES = {
-    *(ValueNetwork, Centering, ConvStack, *SMALL_NETWORKS.values(), NatureCNN, CombinedExtractor, FlattenExtractor),
-    *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Conv2d, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh),
+    *(
+        ValueNetwork,
+        Centering,
+        AdvantageHead,
+        ConvStack,
+        *SMALL_NETWORKS.values(),
+        NatureCNN,
+        CombinedExtractor,
+        FlattenExtractor,
+    ),
+    *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Conv2d, nn.MaxPool2d, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh),
 }
 
 

@@ -42,12 +42,13 @@ class DQVPolicy(BasePolicy):
     :param optimizer_class: Optimiser, of which Q and V get one each
     :param optimizer_kwargs: Its arguments, without the learning rate
     :param architecture: What Q and V share: ``separate``, ``hard``, ``dueling-1st``, ``dueling-2nd``, ``dueling-3rd``,
-        or nothing in the small networks ``tiny`` and ``micro``
+        or nothing in the small networks ``tiny``, ``micro`` and ``pooled``
     :param he_init: Use He's initialisation for hidden layers, not PyTorch's
     :param rescale_inputs: Map each bounded entry of a Box observation to [-1, 1]
     :param with_v: Build V. Set by the algorithm.
     :param target: The network that has a target copy, ``q_net`` or ``v_net``. Set by the algorithm.
     :param center_images: Subtract the mean image so far, and scale what is left to a standard deviation of 1
+    :param advantage_head: Build Q's outputs from a level that all actions share and an advantage for each
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -75,6 +76,7 @@ class DQVPolicy(BasePolicy):
         with_v: bool = True,
         target: str = "v_net",
         center_images: bool = False,
+        advantage_head: bool = False,
     ) -> None:
         extractor = features_extractor_class or self.default_extractor
         super().__init__(
@@ -101,7 +103,7 @@ class DQVPolicy(BasePolicy):
         self.net_arch = [settings.count("Each width in net_arch", width) for width in net_arch]
         self.activation_fn, self.architecture, self.he_init = activation_fn, architecture, he_init
         self.rescale_inputs, self.with_v, self.target = rescale_inputs, with_v, target
-        self.center_images = center_images
+        self.center_images, self.advantage_head = center_images, advantage_head
 
         self.q_net = self.make_q_net()
         if with_v:
@@ -132,7 +134,11 @@ class DQVPolicy(BasePolicy):
         )
 
     def make_q_net(self) -> ValueNetwork:
-        return self._make_network(self.make_features_extractor(), int(self.action_space.n))
+        network = self._make_network(self.make_features_extractor(), int(self.action_space.n))
+        if self.advantage_head:
+            output: Any = network.head[-1]
+            network.head[-1] = networks.AdvantageHead(output.in_features, output.out_features)
+        return network
 
     def make_v_net(self) -> ValueNetwork:
         if self.architecture in networks.UNSHARED:
@@ -207,7 +213,7 @@ class DQVPolicy(BasePolicy):
         names = (
             *("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"),
             *("optimizer_class", "optimizer_kwargs", "architecture", "he_init", "rescale_inputs", "with_v", "target"),
-            "center_images",
+            *("center_images", "advantage_head"),
         )
         own = {name: getattr(self, name) for name in names}
         return {**super()._get_constructor_parameters(), **own, "lr_schedule": self._dummy_schedule}

@@ -108,7 +108,7 @@ def test_it_needs_images():
         DQV("MlpPolicy", "CartPole-v1", policy_kwargs={"center_images": True})
 
 
-@pytest.mark.parametrize("architecture", ["tiny", "micro"])
+@pytest.mark.parametrize("architecture", ["tiny", "micro", "pooled"])
 def test_a_study_gives_sb3s_dqn_the_same_network(architecture, tmp_path):
     file = tmp_path / "study.yml"
     file.write_text(

@@ -33,11 +33,27 @@ def test_parameter_counts(cls, architecture, expected):
     assert count(model.policy) == expected + count(online) == expected + count(target)
 
 
-def test_the_parameters_of_micro():
+@pytest.mark.parametrize(
+    ("architecture", "side", "expected"),
+    [("micro", 6, 309_991), ("pooled", 4, 146_151)],  # frames shrink to 13 and 6, or to 19, 10, 8 and 4
+)
+def test_the_parameters_of_the_networks_for_small_frames(architecture, side, expected):
     env = envs.Spaced(spaces.Box(0, 255, (4, 42, 42), np.uint8), spaces.Discrete(6))
-    model = DQV("CnnPolicy", env, policy_kwargs={"architecture": "micro"})
-    body = 16 * (4 * 6 * 6 + 1) + 32 * (16 * 3 * 3 + 1) + 128 * (32 * 6 * 6 + 1)  # frames shrink to 13×13, then 6×6
-    assert count(model.q_net, model.v_net) == 2 * body + (6 + 1) * 129 == 309_991
+    model = DQV("CnnPolicy", env, policy_kwargs={"architecture": architecture})
+    body = 16 * (4 * 6 * 6 + 1) + 32 * (16 * 3 * 3 + 1) + 128 * (32 * side * side + 1)
+    assert count(model.q_net, model.v_net) == 2 * body + (6 + 1) * 129 == expected
+
+
+@pytest.mark.parametrize("cls", [DQV, DQVMax, DDQN])
+def test_the_advantage_head_adds_zero_mean_advantages_to_a_level(cls, tmp_path):
+    model = cls("MlpPolicy", envs.Spaced(spaces.Box(-9, 9, (2,))), policy_kwargs={"net_arch": [], "advantage_head": True})
+    weight = th.tensor([[1.0, 0], [0, 1], [0, 2], [0, 6]])
+    model.q_net.head[0].load_state_dict({"weight": weight, "bias": th.zeros(4)})
+    model.save(tmp_path / "model.zip")
+    model.policy.save(tmp_path / "policy.pt")
+    states, expected = np.float32([[5, 1], [-1, 0]]), [[3, 4, 8], [-1, -1, -1]]
+    assert model.q_values(states).tolist() == cls.load(tmp_path / "model.zip").q_values(states).tolist() == expected
+    assert type(model.policy).load(tmp_path / "policy.pt", "cpu").q_net(th.tensor(states)).tolist() == expected
 
 
 @pytest.mark.parametrize(("policy", "space"), [("MlpPolicy", spaces.Box(-1, 1, (3,))), ("MultiInputPolicy", DICT)])

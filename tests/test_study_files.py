@@ -41,6 +41,8 @@ def test_a_file_as_people_type_and_save_it(read):
         ("200", "200\n  learning_starts: 5", r"appears twice \(line 7\)"),
         ("learning_starts: 200", "v_learning_rate: 0.1", "dqn has no hyperparameter 'v_learning_rate'"),
         ("learning_starts: 200", "loss: mse", "only the Huber loss"),
+        ("learning_starts: 200", "policy_kwargs: {advantage_head: true}", "dqn has no policy argument 'advantage_head'"),
+        ("learning_starts: 200", "policy_kwargs: {rescale_inputs: true}", "dqn has no policy argument 'rescale_inputs'"),
         ("learning_starts: 200", "env_wrapper: no.Such", "wrappers"),
         ("learning_starts: 200", "policy: MLP", "nearest match is 'MlpPolicy'"),
         ("15", "1e9", "5,000,000,000 runs"),

@@ -79,11 +79,13 @@ def meets_a_kink(name, policy, optimizers, *arguments):
 NARROW = {"features_extractor_kwargs": {"features_dim": 32}}  # with 512 units, nearly every batch meets a kink
 CASES = [
     *((cls, IMAGES, {"architecture": architecture, **NARROW}) for cls in (DQV, DQVMax) for architecture in ARCHITECTURES),
-    *((DDQN, IMAGES, {"architecture": architecture, **NARROW}) for architecture in ("separate", "tiny", "micro")),
+    *((DDQN, IMAGES, {"architecture": architecture, **NARROW}) for architecture in ("separate", "tiny", "micro", "pooled")),
     *((cls, VECTORS, {"architecture": "hard"}) for cls in (DQV, DQVMax)),
     *((cls, VECTORS, kwargs) for cls in (DQV, DQVMax, DDQN) for kwargs in ({}, {"activation_fn": nn.Tanh})),
     *((cls, space, {"features_extractor_class": Noisy}) for cls in (DQV, DQVMax, DDQN) for space in (VECTORS, IMAGES)),
     (DQVMax, IMAGES, {"architecture": "tiny", "center_images": False, "he_init": False, **NARROW}),
+    *((DQVMax, IMAGES, {"architecture": name, "advantage_head": True, **NARROW}) for name in ("micro", "pooled")),
+    *((DQV, VECTORS, {"architecture": name, "advantage_head": True}) for name in ("separate", "hard")),
     (DQV, VECTORS, {"optimizer_class": th.optim.RMSprop}),
     (DQV, VECTORS, {"optimizer_class": th.optim.AdamW}),
     (DQV, VECTORS, {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9)}}),

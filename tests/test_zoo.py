@@ -37,16 +37,6 @@ def test_train_and_enjoy(name, script, tmp_path, capsys):
     assert ALGORITHMS[name].load(tmp_path / f"logs/{name}/Pendulum-v1_1/Pendulum-v1.zip")._n_updates > 0
 
 
-@pytest.mark.parametrize("name", ["dqv", "dqvmax"])
-def test_the_cpu_preset_trains_and_plays(name, script, tmp_path, capsys):
-    game = f"--algo {name} --env BoxingNoFrameskip-v4 --env-kwargs max_num_frames_per_episode:200"
-    script("train", f"{game} -n 96 --eval-freq -1 -conf sb3_dqv.presets.cpu.{name} -params learning_starts:64")
-    script("enjoy", f"{game} -f logs -n 60 --no-render")
-    assert "Atari Episode Score" in capsys.readouterr().out
-    model = ALGOS[name].load(tmp_path / f"logs/{name}/BoxingNoFrameskip-v4_1/BoxingNoFrameskip-v4.zip")
-    assert model._n_updates == 4 and model.q_net.centering.fitted and model.action_space.n == 18
-
-
 @pytest.mark.parametrize("name", [*ALGORITHMS, "dqn"])
 def test_the_papers_settings(name, script, tmp_path):
     script("train", f"--algo {name} --env PongNoFrameskip-v4 -n 8 --eval-freq -1 -conf sb3_dqv.presets.paper.{name}")
@@ -66,7 +56,9 @@ def test_the_cpu_preset_trains_plays_and_is_scored_on_its_small_frames(name, scr
     run_folder = tmp_path / f"logs/{name}/BoxingNoFrameskip-v4_1"
     model = ALGOS[name].load(run_folder / "BoxingNoFrameskip-v4.zip")
     assert (model.observation_space.shape, model.action_space.n, model._n_updates) == ((4, 42, 42), 18, 8)
-    script("enjoy", f"{game} -f logs -n 3 --no-render")
+    assert model.q_net.centering.fitted
+    script("enjoy", f"{game} -f logs -n 60 --no-render --env-kwargs max_num_frames_per_episode:200")
+    assert "Atari Episode Score" in capsys.readouterr().out
     assert cli.main(["evaluate", str(run_folder), "--episodes", "1", "--max-frames", "100"]) == 0
     assert "Table I" in capsys.readouterr().out
 

@@ -11,13 +11,15 @@ from rl_zoo3.utils import get_callback_list, get_wrapper_class
 
 from sb3_dqv import presets, settings
 from sb3_dqv.algorithms import ALGORITHMS
+from sb3_dqv.algorithms.base import CNN_DEFAULTS
 from sb3_dqv.atari.env import is_atari_name
 from sb3_dqv.networks import ARCHITECTURES, UNSHARED
 from sb3_dqv.zoo.entries import ENV_KEYS, clean_entry, known_keys
 
 NO_PRESET = "none"  # start from the defaults of the classes
-PLAIN = {"he_init": False, "center_images": False}
+PLAIN = dict.fromkeys(CNN_DEFAULTS, False)
 DQN_LIKE = ("dqn", "qrdqn")
+ONLY_OURS = ("advantage_head", "rescale_inputs")  # policy arguments that the zoo's algorithms cannot be given
 FRAME_BUFFER = "__import__('sb3_dqv').FrameReplayBuffer"  # the zoo evaluates this in a namespace of its own
 
 
@@ -101,10 +103,13 @@ def make_entry(algo: str, env: str, preset: str, layers: list[dict[str, Any]]) -
             raise settings.unknown("policy", entry["policy"], aliases.values())
         entry["policy"] = aliases[entry["policy"].lower()]
     try:
-        architecture = policy_kwargs_of(entry).get("architecture", "separate")
+        policy_kwargs = policy_kwargs_of(entry)
         get_wrapper_class(entry), get_wrapper_class(entry, "vec_env_wrapper"), get_callback_list(entry)
     except Exception as error:
         raise ValueError(f"Cannot read the policy_kwargs, wrappers or callbacks of {algo} on {env}: {error!r}") from error
+    for name in ONLY_OURS:
+        if name in policy_kwargs and algo not in ALGORITHMS:
+            raise ValueError(f"{algo} has no policy argument {name!r}. Set it under the algorithms that do, in `algos`.")
     options = ARCHITECTURES if algo in ("dqv", "dqvmax") else UNSHARED
-    settings.choice(f"The architecture of {algo}", architecture, options)
+    settings.choice(f"The architecture of {algo}", policy_kwargs.get("architecture", "separate"), options)
     return entry

@@ -16,7 +16,7 @@ Trace = tuple[th.Tensor, Backward]
 
 def _alternate_with_relu(layers: list[Any], kind: type[nn.Linear | nn.Conv2d]) -> bool:
     return all(isinstance(layer, nn.ReLU) for layer in layers[1::2]) and all(
-        isinstance(layer, kind) and layer.bias is not None for layer in layers[::2]
+        type(layer) is kind and layer.bias is not None for layer in layers[::2]
     )
 
 
