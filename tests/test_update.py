@@ -65,13 +65,22 @@ def plain_update(name, policy, optimizers, batch, loss, max_norm):
         optimizer.step()
 
 
+def closest_tie(pool, images):
+    """The least gap between the two largest values of any window."""
+    largest, where = F.max_pool2d(images, pool.kernel_size, ceil_mode=pool.ceil_mode, return_indices=True)
+    others = images.flatten(2).scatter(2, where.flatten(2), -th.inf).view(images.shape)
+    return (largest - F.max_pool2d(others, pool.kernel_size, ceil_mode=pool.ceil_mode)).min()
+
+
 def meets_a_kink(name, policy, optimizers, *arguments):
-    """At a ReLU's input that rounds to either side of zero, two right gradients differ by more than rounding."""
+    """Where rounding decides the sign of a ReLU's input or a pool's winner, two right gradients differ by more than it."""
     policy, optimizers = copy.deepcopy((policy, optimizers))
     found = []
     for layer in policy.modules():
         if margin := {nn.Linear: 1e-5, nn.Conv2d: 2e-7}.get(type(layer)):
             layer.register_forward_hook(lambda _, __, out, m=margin: found.append(out.requires_grad and out.abs().min() < m))
+        elif type(layer) is nn.MaxPool2d:
+            layer.register_forward_pre_hook(lambda pool, x: found.append(x[0].requires_grad and closest_tie(pool, *x) < 1e-6))
     plain_update(name, policy, optimizers, *arguments)
     return any(found)
 
