@@ -69,7 +69,7 @@ class MicroCNN(SmallCNN):
 
 
 class PooledCNN(SmallCNN):
-    """Two convolutions with max pooling, for frames of 42×42. What it learns of an object holds when that moves a little."""
+    """Two convolutions with max pooling, for frames of 42×42."""
 
     convolutions = ((16, 6, 2), (32, 3, 1))
     pools = True
@@ -77,7 +77,7 @@ class PooledCNN(SmallCNN):
 
 class AdvantageHead(nn.Linear):
     """
-    Q's output layer as a level plus zero-mean advantages (Wang et al., 2016, eq. 9), so that the values of seldom taken
+    Q's output layer as a level plus zero-mean advantages (Wang et al., 2016), so that the values of seldom taken
     actions rise and fall with the others. The level is part of Q, and is not V.
     """
 
@@ -169,16 +169,8 @@ class ValueNetwork(BasePolicy):
 
 
 _PLAIN_MODULES = {
-    *(
-        ValueNetwork,
-        Centering,
-        AdvantageHead,
-        ConvStack,
-        *SMALL_NETWORKS.values(),
-        NatureCNN,
-        CombinedExtractor,
-        FlattenExtractor,
-    ),
+    *(ValueNetwork, Centering, AdvantageHead, ConvStack, *SMALL_NETWORKS.values()),
+    *(NatureCNN, CombinedExtractor, FlattenExtractor),
     *(nn.Sequential, nn.ModuleDict, nn.Flatten, nn.Conv2d, nn.MaxPool2d, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.Tanh),
 }
 
