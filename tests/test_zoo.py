@@ -49,13 +49,13 @@ def test_the_papers_settings(name, script, tmp_path):
     assert name == "dqn" or not (model.policy.he_init or model.policy.center_images)
 
 
-@pytest.mark.parametrize("name", ["dqv", "dqvmax"])
-def test_the_cpu_preset_trains_plays_and_is_scored_on_its_small_frames(name, script, tmp_path, capsys):
+@pytest.mark.parametrize(("name", "n_updates"), [("dqv", 4), ("dqvmax", 2)])  # in 32 steps of 8 or 16 environments
+def test_the_cpu_preset_trains_plays_and_is_scored_on_its_small_frames(name, n_updates, script, tmp_path, capsys):
     game = f"--algo {name} --env BoxingNoFrameskip-v4"
-    script("train", f"{game} -n 64 --eval-freq -1 -conf sb3_dqv.presets.cpu.{name} -params learning_starts:48 n_envs:2")
+    script("train", f"{game} -n 96 --eval-freq -1 -conf sb3_dqv.presets.cpu.{name} -params learning_starts:64")
     run_folder = tmp_path / f"logs/{name}/BoxingNoFrameskip-v4_1"
     model = ALGOS[name].load(run_folder / "BoxingNoFrameskip-v4.zip")
-    assert (model.observation_space.shape, model.action_space.n, model._n_updates) == ((4, 42, 42), 18, 8)
+    assert (model.observation_space.shape, model.action_space.n, model._n_updates) == ((4, 42, 42), 18, n_updates)
     assert model.q_net.centering.fitted
     script("enjoy", f"{game} -f logs -n 60 --no-render --env-kwargs max_num_frames_per_episode:200")
     assert "Atari Episode Score" in capsys.readouterr().out
