@@ -20,7 +20,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_dqv import DQVMax, atari, evaluate_noop, make_atari_env
-from sb3_dqv.atari.reference import TABLE_I
+from sb3_dqv.evaluation.reference import TABLE_I
 
 
 def final_score(model: Any, env_id: str, seed: int) -> float:

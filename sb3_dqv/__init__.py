@@ -1,15 +1,19 @@
-"""DQV, DQV-Max and Double DQN for Stable-Baselines3."""
+"""The DQV family of deep reinforcement learning algorithms, for Stable-Baselines3."""
 
 import importlib
 from types import ModuleType
 
-from sb3_dqv.algorithms import DDQN, DQV, DQVMax
-from sb3_dqv.atari import AtariWrapper, NoopResult, evaluate_noop, make_atari_env
+from sb3_dqv import migrations
+from sb3_dqv.algorithms import DDQN, DQV, DeepQ, DQVMax
+from sb3_dqv.envs import minatar
+from sb3_dqv.envs.actions import DiscretizeBox, FlattenMultiDiscrete
+from sb3_dqv.envs.atari import AtariWrapper, make_atari_env
+from sb3_dqv.envs.last_state import RecordFinalMask
+from sb3_dqv.envs.masks import VecActionMasks
 from sb3_dqv.errors import DivergenceError, FileFormatError, NonFiniteError
-from sb3_dqv.masks import RecordFinalMask, VecActionMasks
+from sb3_dqv.evaluation.noop import NoopResult, evaluate_noop
+from sb3_dqv.evaluation.value_bias import ValueBiasCallback
 from sb3_dqv.replay import FrameReplayBuffer
-from sb3_dqv.value_bias import ValueBiasCallback
-from sb3_dqv.wrappers import DiscretizeBox, FlattenMultiDiscrete
 
 __version__ = "0.1.0"
 
@@ -18,6 +22,7 @@ __all__ = [
     "DQV",
     "AtariWrapper",
     "DQVMax",
+    "DeepQ",
     "DiscretizeBox",
     "DivergenceError",
     "FileFormatError",
@@ -31,6 +36,9 @@ __all__ = [
     "evaluate_noop",
     "make_atari_env",
 ]
+
+minatar.register()
+migrations.answer_to_old_paths()
 
 
 def __getattr__(name: str) -> ModuleType:

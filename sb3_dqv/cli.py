@@ -2,19 +2,22 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from sb3_dqv import __version__, settings
-from sb3_dqv.atari import evaluation, reference
-from sb3_dqv.atari.env import is_atari_name
+from sb3_dqv.envs.atari import is_atari_name
+from sb3_dqv.evaluation import noop, reference
 
 
 def _evaluate(args: argparse.Namespace) -> int:
     from sb3_dqv.zoo.runs import SavedAgent
 
+    for package in args.gym_packages:
+        importlib.import_module(package)
     agent = SavedAgent.find(args.path)
     agent.algo, env_id = args.algo or agent.algo, args.env or agent.env_id
     if env_id is None:
@@ -22,9 +25,7 @@ def _evaluate(args: argparse.Namespace) -> int:
     if args.env is None and not is_atari_name(env_id):
         raise ValueError(f"The no-op regime is for Atari games, and this agent was trained on {env_id}.")
     regime = (args.episodes, args.epsilon, args.max_frames, args.seed)
-    result = evaluation.evaluate_noop(
-        agent.load(args.device), env_id, *regime, verbose=not args.json, env_kwargs=agent.env_kwargs
-    )
+    result = noop.evaluate_noop(agent.load(args.device), env_id, *regime, verbose=not args.json, env_kwargs=agent.env_kwargs)
     if args.json:
         summary = {"mean": result.mean, "std": result.std, "human_normalized": result.human_normalized}
         print(json.dumps({**dataclasses.asdict(result), **summary, "table_i": reference.table_row(env_id)}))
@@ -32,8 +33,8 @@ def _evaluate(args: argparse.Namespace) -> int:
 
 
 def _study(args: argparse.Namespace) -> int:
-    from sb3_dqv.study.runner import run_study
-    from sb3_dqv.study.slurm import Resources
+    from sb3_dqv.study.running.runner import run_study
+    from sb3_dqv.study.running.slurm import Resources
     from sb3_dqv.study.spec import read_study
 
     if not args.slurm and (args.partition or args.gpus or args.cpus or args.memory or args.time_limit):
@@ -48,7 +49,7 @@ def _study(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from sb3_dqv.study.report import write_report
+    from sb3_dqv.study.reporting.report import write_report
 
     print(write_report(args.folder))
     return 0
@@ -75,9 +76,10 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print every game's score as JSON")
     evaluate.add_argument("--env", help="the game, for a model outside a run's folder")
     evaluate.add_argument("--algo", type=str.lower, help="the zoo's name of the algorithm, if it cannot be told")
+    evaluate.add_argument("--gym-packages", nargs="+", default=[], help="modules that register an algorithm of your own")
     evaluate.add_argument("--episodes", type=_count(), default=30, help="games to play (default: 30)")
-    evaluate.add_argument("--epsilon", type=float, default=evaluation.EPSILON, help="default: %(default)s")
-    evaluate.add_argument("--max-frames", type=_count(), default=evaluation.MAX_FRAMES, help="default: %(default)s")
+    evaluate.add_argument("--epsilon", type=float, default=noop.EPSILON, help="default: %(default)s")
+    evaluate.add_argument("--max-frames", type=_count(), default=noop.MAX_FRAMES, help="default: %(default)s")
     evaluate.add_argument("--seed", type=_count(0), default=0)
 
     study = commands.add_parser("study", help="run, or go on with, the runs of a study file")
@@ -106,6 +108,6 @@ def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         return args.run(args)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         print(f"sb3-dqv: {error}", file=sys.stderr)
         return 2

@@ -1,30 +1,26 @@
-"""SB3 policies that hold Q, V and one target copy."""
+"""SB3 policies that hold Q, V and their target copies."""
 
-import copy
+import inspect
+from collections.abc import Collection
 from typing import Any, ClassVar
 
-import numpy as np
+import cloudpickle
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import (
-    BaseFeaturesExtractor,
-    CombinedExtractor,
-    FlattenExtractor,
-    NatureCNN,
-    create_mlp,
-)
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.common.utils import get_device
 from torch import nn
 
-from sb3_dqv import networks, settings
-from sb3_dqv.centering import Centering
+from sb3_dqv import migrations, settings
 from sb3_dqv.errors import DivergenceError, check_version
 from sb3_dqv.files import PathOrStream, atomic_write
-from sb3_dqv.networks import ValueNetwork
+from sb3_dqv.networks import blueprint
+from sb3_dqv.networks.architectures import UNSHARED
+from sb3_dqv.networks.value import ValueNetwork
 
-POLICY_FORMAT = 1
+POLICY_FORMAT = 2
 
 
 class DQVPolicy(BasePolicy):
@@ -46,9 +42,10 @@ class DQVPolicy(BasePolicy):
     :param he_init: Use He's initialisation for hidden layers, not PyTorch's
     :param rescale_inputs: Map each bounded entry of a Box observation to [-1, 1]
     :param with_v: Build V. Set by the algorithm.
-    :param target: The network that has a target copy, ``q_net`` or ``v_net``. Set by the algorithm.
+    :param target_of: The networks that have a target copy, of ``q_net`` and ``v_net``. Set by the algorithm.
     :param center_images: Subtract the mean image so far, and scale what is left to a standard deviation of 1
     :param advantage_head: Build Q's outputs from a level that all actions share and an advantage for each
+    :param layer_norm: Normalise each hidden layer of ``net_arch`` before its activation
     """
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
@@ -72,84 +69,76 @@ class DQVPolicy(BasePolicy):
         optimizer_kwargs: dict[str, Any] | None = None,
         architecture: str = "separate",
         he_init: bool = False,
-        rescale_inputs: bool = False,
+        rescale_inputs: bool | Collection[str] = False,
         with_v: bool = True,
-        target: str = "v_net",
+        target_of: Collection[str] = ("v_net",),
         center_images: bool = False,
         advantage_head: bool = False,
+        layer_norm: bool = False,
     ) -> None:
-        extractor = features_extractor_class or self.default_extractor
         super().__init__(
             observation_space,
             action_space,
-            extractor,
+            features_extractor_class or self.default_extractor,
             dict(features_extractor_kwargs or {}),
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
             normalize_images=normalize_images,
         )
-        settings.choice("architecture", architecture, networks.ARCHITECTURES)
-        if architecture not in ("separate", "hard") and extractor is not NatureCNN:
-            raise ValueError(
-                f"The architecture {architecture!r} is a variant of the Nature network, so it needs CnnPolicy and its "
-                f"default extractor. With {extractor.__name__}, use 'separate' or 'hard'."
-            )
-        if architecture not in networks.UNSHARED and not with_v:
-            raise ValueError(f"The architecture {architecture!r} shares layers with V, and DDQN has no V.")
-        if net_arch is None:
-            net_arch = [] if extractor is NatureCNN else [64, 64]
-        if not isinstance(net_arch, list | tuple):
-            raise ValueError(f"net_arch must be a list of layer widths, not {net_arch!r}.")
-        self.net_arch = [settings.count("Each width in net_arch", width) for width in net_arch]
-        self.activation_fn, self.architecture, self.he_init = activation_fn, architecture, he_init
-        self.rescale_inputs, self.with_v, self.target = rescale_inputs, with_v, target
-        self.center_images, self.advantage_head = center_images, advantage_head
+        self.net_arch, self.activation_fn, self.architecture, self.he_init = net_arch, activation_fn, architecture, he_init
+        self.rescale_inputs, self.center_images, self.advantage_head = rescale_inputs, center_images, advantage_head
+        self.layer_norm = layer_norm
+        self.with_v, self.target_of = with_v, (target_of,) if isinstance(target_of, str) else tuple(target_of)
+        for name in self.target_of:
+            settings.choice("Each name in target_of", name, ("q_net", "v_net") if with_v else ("q_net",))
+        self.blueprint = blueprint.Blueprint(**{name: getattr(self, name) for name in blueprint.SETTINGS})
+        self.net_arch = self.blueprint.net_arch
+        if architecture not in UNSHARED and not with_v:
+            raise ValueError(f"The architecture {architecture!r} shares layers with V, and this algorithm has no V.")
 
-        self.q_net = self.make_q_net()
-        if with_v:
-            self.v_net = self.make_v_net()
-        for network in self.children():
-            if he_init:
-                networks.he_initialize(network)
-            networks.speed_up(network)
-        self.add_module(f"{target}_target", copy.deepcopy(getattr(self, target)))
+        self._build_networks()
+        online = dict(self.named_children())
+        for network in online.values():
+            self.blueprint.initialize(network)
+        # The copies are built, not deep-copied: that fails for some layers, and leaves closures on the original.
+        with th.random.fork_rng(devices=[]):
+            self._build_networks()
+        for name in self.target_of:
+            getattr(self, name).load_state_dict(online[name].state_dict())
+            self.add_module(f"{name}_target", getattr(self, name))
+        for name, network in online.items():
+            self.add_module(name, network)
+        self.shares_layers = with_v and not set(self.q_net.parameters()).isdisjoint(self.v_net.parameters())
         self.set_training_mode(False)
-        self.optimizer = self._make_optimizer(self.q_net, lr_schedule(1))
-        if with_v:
-            self.v_optimizer = self._make_optimizer(self.v_net, lr_schedule(1))
+        self._make_optimizers(lr_schedule(1))
+
+    def _build_networks(self) -> None:
+        self.q_net = self.make_q_net()
+        if self.with_v:
+            self.v_net = self.make_v_net()
 
     def make_features_extractor(self) -> BaseFeaturesExtractor:
-        if self.architecture in networks.SMALL_NETWORKS:
-            return networks.SMALL_NETWORKS[self.architecture](self.observation_space, **self.features_extractor_kwargs)
-        return super().make_features_extractor()
-
-    def _make_network(self, extractor: BaseFeaturesExtractor, n_outputs: int) -> ValueNetwork:
-        head = nn.Sequential(*create_mlp(extractor.features_dim, n_outputs, self.net_arch, self.activation_fn))
-        return self._join(extractor, head)
-
-    def _join(self, extractor: BaseFeaturesExtractor, head: nn.Sequential) -> ValueNetwork:
-        centering = Centering(self.observation_space) if self.center_images else None
-        return ValueNetwork(
-            self.observation_space, self.action_space, extractor, head, self.normalize_images, self.rescale_inputs, centering
-        )
+        return self.blueprint.extractor()
 
     def make_q_net(self) -> ValueNetwork:
-        network = self._make_network(self.make_features_extractor(), int(self.action_space.n))
-        if self.advantage_head:
-            output: Any = network.head[-1]
-            network.head[-1] = networks.AdvantageHead(output.in_features, output.out_features)
-        return network
+        return self.blueprint.q_net(self.make_features_extractor())
 
     def make_v_net(self) -> ValueNetwork:
-        if self.architecture in networks.UNSHARED:
-            return self._make_network(self.make_features_extractor(), 1)
-        shared: Any = self.q_net.features_extractor
-        if self.architecture == "hard":
-            *hidden, output = self.q_net.head
-            head = nn.Sequential(*hidden, nn.Linear(output.in_features, 1))  # type: ignore[arg-type]
-            return self._join(shared, head)
-        convolutions = list(shared.cnn)[: 2 * networks.SHARED_CONVOLUTIONS[self.architecture]]
-        return self._make_network(networks.ConvStack(self.observation_space, convolutions, shared.features_dim), 1)
+        if self.architecture in UNSHARED:
+            return self.blueprint.v_net(self.make_features_extractor())
+        return self.blueprint.v_net_on(self.q_net)
+
+    def drop_layer_norm(self) -> None:
+        """Take the normalisation out of all networks, so that they fit weights that were trained without it."""
+        self.layer_norm = self.blueprint.layer_norm = False
+        for network in self.children():
+            network.head = nn.Sequential(*(layer for layer in network.head if type(layer) is not nn.LayerNorm))  # type: ignore[union-attr]
+        self._make_optimizers(self.optimizer.param_groups[0]["lr"])
+
+    def _make_optimizers(self, learning_rate: float) -> None:
+        self.optimizer = self._make_optimizer(self.q_net, learning_rate)
+        if self.with_v:
+            self.v_optimizer = self._make_optimizer(self.v_net, learning_rate)
 
     def _make_optimizer(self, network: nn.Module, learning_rate: float) -> th.optim.Optimizer:
         kwargs = dict(self.optimizer_kwargs)
@@ -163,43 +152,43 @@ class DQVPolicy(BasePolicy):
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         return self.q_net._predict(observation, deterministic)
 
+    def acts_by_q_alone(self) -> bool:
+        """True if ``predict`` takes the maximum of Q, because none of the methods on its way has been replaced."""
+        methods = (self.predict, self.obs_to_tensor, self._predict, self.q_net._predict)
+        return [getattr(method, "__func__", None) for method in methods] == _STOCK_ACTING
+
     def set_training_mode(self, mode: bool) -> None:
-        """Switch dropout and batch norm in Q and V. The target copy always stays in evaluation mode."""
-        self.train(mode)
-        getattr(self, f"{self.target}_target").eval()
+        """Switch dropout and batch norm in Q and V. The target copies always stay in evaluation mode."""
+        self.training = mode
+        for name, network in self.named_children():
+            if not name.endswith("_target"):
+                network.train(mode)
+            elif network.training:
+                network.eval()
 
     @th.no_grad()
     def update_target(self, tau: float) -> None:
-        """Move the target copy a share ``tau`` of the way to its network. Batch-norm statistics are copied whole."""
-        online, target = getattr(self, self.target), getattr(self, f"{self.target}_target")
-        for source, destination in zip(online.parameters(), target.parameters(), strict=True):
-            destination.lerp_(source, tau)
-        for source, destination in zip(online.buffers(), target.buffers(), strict=True):
-            destination.copy_(source)
-
-    # PyTorch's vector helpers, which SB3 uses, cannot handle channels-last weights.
-    def parameters_to_vector(self) -> np.ndarray:
-        return th.cat([parameter.detach().flatten() for parameter in self.parameters()]).cpu().numpy()
-
-    @th.no_grad()
-    def load_from_vector(self, vector: np.ndarray) -> None:
-        pieces = th.as_tensor(vector).split([parameter.numel() for parameter in self.parameters()])
-        for parameter, piece in zip(self.parameters(), pieces, strict=True):
-            parameter.copy_(piece.view(parameter.shape))
+        """Move each target copy a share ``tau`` of the way to its network. Statistics, as of batch norm, are copied whole."""
+        for name in self.target_of:
+            online, target = getattr(self, name), getattr(self, f"{name}_target")
+            for source, destination in zip(online.parameters(), target.parameters(), strict=True):
+                destination.lerp_(source, tau)
+            for source, destination in zip(online.buffers(), target.buffers(), strict=True):
+                destination.copy_(source)
 
     def save(self, path: PathOrStream) -> None:
         """Save the policy alone, atomically."""
         self.check_finite()
         with atomic_write(path) as file:
             saved = {"state_dict": self.state_dict(), "data": self._get_constructor_parameters()}
-            th.save({**saved, "format_version": POLICY_FORMAT}, file)
+            th.save({**saved, "format_version": POLICY_FORMAT}, file, pickle_module=cloudpickle)
 
     @classmethod
     def load(cls, path: PathOrStream, device: th.device | str = "auto") -> "DQVPolicy":
         """Load a policy written by :meth:`save`."""
         saved = th.load(path, map_location="cpu", weights_only=False)  # type: ignore[arg-type]
         check_version(f"The policy {path}", saved["format_version"], POLICY_FORMAT)
-        policy = cls(**saved["data"])
+        policy = cls(**migrations.policy_arguments(saved))
         policy.load_state_dict(saved["state_dict"])
         return policy.to(get_device(device))
 
@@ -210,20 +199,16 @@ class DQVPolicy(BasePolicy):
                 raise DivergenceError(f"Nothing was saved, because the weights {name} are not finite (NaN or infinite).")
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        names = (
-            *("net_arch", "activation_fn", "features_extractor_class", "features_extractor_kwargs"),
-            *("optimizer_class", "optimizer_kwargs", "architecture", "he_init", "rescale_inputs", "with_v", "target"),
-            *("center_images", "advantage_head"),
-        )
-        own = {name: getattr(self, name) for name in names}
+        own = {name: getattr(self, name) for name in inspect.signature(DQVPolicy).parameters if name != "lr_schedule"}
         return {**super()._get_constructor_parameters(), **own, "lr_schedule": self._dummy_schedule}
 
 
 MlpPolicy = DQVPolicy
+_STOCK_ACTING = [DQVPolicy.predict, DQVPolicy.obs_to_tensor, DQVPolicy._predict, ValueNetwork._predict]
 
 
 class CnnPolicy(DQVPolicy):
-    """The policy for images, with Nature networks."""
+    """The policy for images, with Nature networks, and for small boards, with MinAtar's."""
 
     default_extractor = NatureCNN
 

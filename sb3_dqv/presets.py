@@ -12,7 +12,17 @@ from types import ModuleType
 import yaml
 
 FOLDER = Path(__file__).with_name("hyperparams")
+BORROWED = {"deepq": "ddqn"}  # so that the two differ in their target alone
 __path__: list[str] = []
+
+
+def file_of(algo: str, preset: str = "") -> Path:
+    return FOLDER / preset / f"{BORROWED.get(algo, algo)}.yml"
+
+
+def names() -> set[str]:
+    """The algorithms that have entries."""
+    return {*BORROWED, *(file.stem for file in FOLDER.glob("*.yml"))}
 
 
 def _offer(name: str, **attributes: object) -> None:
@@ -22,4 +32,5 @@ def _offer(name: str, **attributes: object) -> None:
 
 for _file in FOLDER.glob("*/*.yml"):
     _offer(_file.parent.name, __path__=[])
-    _offer(f"{_file.parent.name}.{_file.stem}", hyperparams=yaml.safe_load(_file.read_bytes()))
+    for _algo in (_file.stem, *(algo for algo, lender in BORROWED.items() if lender == _file.stem)):
+        _offer(f"{_file.parent.name}.{_algo}", hyperparams=yaml.safe_load(_file.read_bytes()))

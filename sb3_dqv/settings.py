@@ -2,9 +2,10 @@
 
 import contextlib
 import difflib
+import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,12 @@ def real(name: str, value: Any, low: float = 0, high: float = 1) -> float:
         allowed = f">= {low}" if high == math.inf else f"in [{low}, {high}]"
         raise ValueError(f"{name} must be a number {allowed}, not {value!r}.")
     return number
+
+
+def number_like(example: float, text: str) -> Any:
+    """Text as a number, if it is one: a whole one where ``example`` is and it can be."""
+    number = _as_float(text)
+    return text if math.isnan(number) else int(number) if isinstance(example, int) and number.is_integer() else number
 
 
 def rate(name: str, value: Any) -> float | Schedule:
@@ -105,6 +112,36 @@ PARSERS: dict[str, Parser] = {
     "prioritized_replay": partial(choice, options=(False, True)),
     "priority_alpha": real,
     "priority_beta": real,
+    "schedule_steps": _optional(count),
+    "scale_rewards": partial(choice, options=(False, True)),
+    "precision": partial(choice, options=("float32", "bfloat16", "auto")),
     "stats_window_size": count,
     "seed": _optional(partial(count, low=0, high=2**32 - 1)),
 }
+# Each of the first would be in vain, in whole or in part, beside the second from an entry or a file.
+DISPLACES = {"learning_rate": "v_learning_rate", "exploration_fraction": "exploration_steps"}
+
+
+def displaced_by(given: Mapping[str, Any]) -> set[str]:
+    """The settings that fall back to their default when these are given on top of others."""
+    return {loser for winner, loser in DISPLACES.items() if winner in given and loser not in given}
+
+
+def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings with others on top."""
+    displaced = displaced_by(above)
+    return {**{name: value for name, value in below.items() if name not in displaced}, **above}
+
+
+def arguments_of(cls: type) -> dict[str, Any]:
+    """A class's arguments with their defaults, including those that it passes on to its bases as ``**kwargs``."""
+    found: dict[str, Any] = {}
+    for base in (base for base in cls.__mro__ if "__init__" in vars(base)):
+        _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+        named = [
+            parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ]
+        found = {**{parameter.name: parameter.default for parameter in named}, **found}
+        if len(named) == len(parameters):
+            break
+    return found

@@ -28,3 +28,12 @@ def untouched_global_streams() -> Iterator[None]:
         yield
     finally:
         set_global_streams(streams)
+
+
+@contextlib.contextmanager
+def borrowed_global_streams(streams: dict[str, Any] | None) -> Iterator[None]:
+    """Let the block draw from these states, if any, and leave the program's own as they were."""
+    with contextlib.nullcontext() if streams is None else untouched_global_streams():
+        if streams is not None:
+            set_global_streams(streams)
+        yield

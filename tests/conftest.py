@@ -10,12 +10,12 @@ import envs  # noqa: F401  (registers them)
 import pytest
 import torch as th
 
-from sb3_dqv import DDQN, DQV, DQVMax
+from sb3_dqv import DDQN, DQV, DeepQ, DQVMax
 
 pytest.register_assert_rewrite("helpers")
 
 
-@pytest.fixture(params=[DQV, DQVMax, DDQN], ids=lambda cls: cls.__name__)
+@pytest.fixture(params=[DQV, DQVMax, DDQN, DeepQ], ids=lambda cls: cls.__name__)
 def algorithm(request):
     return request.param
 

@@ -22,7 +22,7 @@ def exact_values(algorithm, legal=None):
     for _ in range(500):
         by_max = REWARD + discount * np.where(legal, q, -np.inf).max(axis=1)[NEXT]
         by_v = REWARD + discount * v[NEXT]
-        q = by_max if algorithm == "DDQN" else by_v
+        q = by_max if algorithm in ("DDQN", "DeepQ") else by_v
         v = ((by_v if algorithm == "DQV" else by_max) * legal).sum(axis=1) / legal.sum(axis=1)
     return q, v
 

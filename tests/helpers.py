@@ -4,7 +4,10 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import torch as th
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
 
 ROOT = Path(__file__).parents[1]
 ENVIRONMENT = {
@@ -59,5 +62,39 @@ def set_table(network, values):
     """Make a network without hidden layers, on a Discrete space, into a table."""
     layer = network.head[0]
     with th.no_grad():
+        for name, value in (("level", 0), ("unit", 1), ("fitted", 1)):
+            getattr(network.scale, name).fill_(value)
         layer.weight.copy_(th.tensor(values, dtype=th.float32).reshape(layer.in_features, -1).T)
         layer.bias.zero_()
+
+
+def stop_at(step):
+    return lambda names, _: names["self"].num_timesteps < step
+
+
+def record(values, read):
+    """A callback that appends what ``read`` makes of the model at each step."""
+    return lambda names, _: values.append(read(names["self"])) or True
+
+
+def through_files(model, folder, env, with_buffer=True, **kwargs):
+    model.save(folder / "model")
+    model.save_replay_buffer(folder / "buffer")
+    np.random.seed(99)
+    th.manual_seed(99)
+    loaded = type(model).load(folder / "model", env, **kwargs)
+    if with_buffer:
+        loaded.load_replay_buffer(folder / "buffer")
+    return loaded
+
+
+class Noisy(BaseFeaturesExtractor):
+    """Has all that a user's extractor may: a mode, randomness, statistics, a write to its input, and a ``view``."""
+
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.layers = nn.Sequential(nn.Linear(int(np.prod(space.shape)), 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.3))
+
+    def forward(self, x):
+        x -= 0.5
+        return self.layers(x.view(len(x), -1))

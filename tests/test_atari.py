@@ -10,7 +10,7 @@ from stable_baselines3.common import env_util
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_dqv import DQV, AtariWrapper, NoopResult, cli, evaluate_noop, make_atari_env
-from sb3_dqv.atari import reference
+from sb3_dqv.evaluation import reference
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from stable_baselines3 import DQN
 
 from sb3_dqv import DDQN, DQV, make_atari_env
-from sb3_dqv.centering import Centering
-from sb3_dqv.study import worker
+from sb3_dqv.networks.centering import Centering
+from sb3_dqv.study.running import worker
 from sb3_dqv.study.spec import read_study
 
 IMAGES = spaces.Box(0, 255, (4, 44, 44), np.uint8)
@@ -71,7 +71,8 @@ def test_all_networks_take_the_warm_ups_statistics_and_keep_them_in_files(algori
 def test_extract_features_sees_what_the_network_sees():
     model = make(DQV, seed=0).learn(64)
     network, images = model.q_net, model.replay_buffer.sample(3).observations
-    th.testing.assert_close(network.head(network.extract_features(images, network.features_extractor)), network(images))
+    features = network.extract_features(images, network.features_extractor)
+    th.testing.assert_close(network.scale(network.head(features)), network(images))
 
 
 def test_a_new_screen_is_not_magnified_for_long():

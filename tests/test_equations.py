@@ -9,7 +9,7 @@ from helpers import set_table
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
-from sb3_dqv import DDQN, DQV, DQVMax
+from sb3_dqv import DDQN, DQV, DeepQ, DQVMax
 
 STATES = np.arange(3)
 Q, Q_TARGET = [[1, 2], [5, 3], [0, 0]], [[0, 0], [4, 8], [0, 0]]  # in state 1 they prefer different actions
@@ -19,7 +19,7 @@ V, V_TARGET = [0.5, 6, 0], [0, 10, 0]
 def one_update(algorithm, done=False, info=None, next_masks=None, **kwargs):
     """Learn from (s=0, a=1, r=1, s'=1), with γ 0.5 and plain gradient descent at rate 0.1."""
     policy_kwargs = {"net_arch": [], "optimizer_class": th.optim.SGD}
-    kwargs = {"max_grad_norm": None, **kwargs}
+    kwargs = {"max_grad_norm": None, "scale_rewards": False, **kwargs}
     model = algorithm("MlpPolicy", envs.SmallMDP(), learning_rate=0.1, gamma=0.5, policy_kwargs=policy_kwargs, **kwargs)
     for name, table in (("q_net", Q), ("q_net_target", Q_TARGET), ("v_net", V), ("v_net_target", V_TARGET)):
         if hasattr(model, name):
@@ -36,6 +36,8 @@ def one_update(algorithm, done=False, info=None, next_masks=None, **kwargs):
         (DQV, {}, 6, 6),  # 1 + 0.5·10
         (DQVMax, {}, 4, 5),  # 1 + 0.5·6 and 1 + 0.5·8
         (DDQN, {}, 3, None),  # 1 + 0.5·4, where DQN would take 8
+        (DeepQ, {}, 5, None),  # 1 + 0.5·8
+        (DeepQ, {"next_masks": np.array([[True, False]])}, 3, None),
         (DQV, {"done": True}, 1, 1),
         (DQVMax, {"done": True}, 1, 1),
         (DDQN, {"done": True}, 1, None),
@@ -119,7 +121,7 @@ def test_fixed_point_with_the_target_frozen(cls):
         q = envs.REWARD + discount * v[envs.NEXT]
 
     def freeze(model):
-        set_table(getattr(model, f"{cls.target_of}_target"), table)
+        set_table(getattr(model, f"{cls.target_of[0]}_target"), table)
 
     assert_values(fit(cls, env, play_uniformly(cls, env), freeze, target_update_interval=10**9), q, v)
 
@@ -155,7 +157,7 @@ def test_importance_weights_undo_the_shift_of_v():
     assert np.abs(shifted.state_values(STATES) - v).max() > 0.15
 
 
-@pytest.mark.parametrize("vectorized", [False, True], ids=["final mask known", "final mask unknown"])
+@pytest.mark.parametrize("vectorized", [False, True], ids=["plain", "VecEnv"])
 def test_masked_actions_stay_out_of_play_and_targets(algorithm, vectorized):
     env = make_vec_env("MaskedMDP-v0", 2) if vectorized else gym.make("MaskedMDP-v0")
 
@@ -165,8 +167,5 @@ def test_masked_actions_stay_out_of_play_and_targets(algorithm, vectorized):
 
     buffer = play_uniformly(algorithm, env)
     timeouts = buffer.timeouts[: buffer.size()]
-    assert timeouts.any() and (buffer.usable[: buffer.size()] == (~timeouts if vectorized else True)).all()
-    if not vectorized:  # dropping time-limited transitions changes how often V sees each action
-        assert_values(fit(algorithm, env, buffer, tempt), *envs.exact_values(algorithm.algorithm, envs.LEGAL), envs.LEGAL)
-    else:
-        assert not timeouts.reshape(-1)[buffer.sample(5000).slots].any()
+    assert timeouts.any() and buffer.usable[: buffer.size()].all()
+    assert_values(fit(algorithm, env, buffer, tempt), *envs.exact_values(algorithm.algorithm, envs.LEGAL), envs.LEGAL)

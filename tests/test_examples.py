@@ -7,7 +7,7 @@ import yaml
 from helpers import ROOT, run
 
 from sb3_dqv import DQV
-from sb3_dqv.study import worker
+from sb3_dqv.study.running import worker
 from sb3_dqv.study.spec import read_study
 from sb3_dqv.zoo import entries
 

@@ -9,9 +9,10 @@ import yaml
 from gymnasium import spaces
 
 from sb3_dqv import DQV, presets
-from sb3_dqv.networks import TinyCNN
-from sb3_dqv.study import arms, worker
+from sb3_dqv.networks.architectures import TinyCNN
+from sb3_dqv.study import arms
 from sb3_dqv.study.folder import SETTINGS, write_json
+from sb3_dqv.study.running import worker
 from sb3_dqv.study.spec import read_study
 
 IMAGES = spaces.Box(0, 255, (4, 36, 36), np.uint8)
@@ -27,7 +28,7 @@ def study(tmp_path, text):
 
 
 def test_they_are_those_of_the_atari_entry(algorithm):
-    entry = yaml.safe_load((presets.FOLDER / f"{algorithm.__name__.lower()}.yml").read_bytes())["atari"]
+    entry = yaml.safe_load(presets.file_of(algorithm.__name__.lower()).read_bytes())["atari"]
     model, kwargs = algorithm("CnnPolicy", envs.Spaced(IMAGES)), arms.policy_kwargs_of(entry)
     assert choices(model) == (kwargs["he_init"], kwargs["center_images"]) == (True, True)
 
@@ -54,7 +55,7 @@ def test_a_model_of_format_1_does_not_get_them(tmp_path):
     model.save(tmp_path / "new")
     with zipfile.ZipFile(tmp_path / "new.zip") as new, zipfile.ZipFile(tmp_path / "old.zip", "w") as old:
         data = {**json.loads(new.read("data")), "format_version": 1, "policy_kwargs": {}}
-        del data["default_policy_kwargs"]
+        del data["chosen_policy_kwargs"], data["clock"]
         for name in new.namelist():
             old.writestr(name, json.dumps(data) if name == "data" else new.read(name))
     assert choices(DQV.load(tmp_path / "old")) == (False, False)

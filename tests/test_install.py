@@ -59,11 +59,12 @@ def test_the_zoos_commands_from_a_wheel(tmp_path):
     zoo("train", "--algo dqv --env PongNoFrameskip-v4 -n 8 -f cpu -conf sb3_dqv.presets.cpu.dqv --eval-freq -1")
     zoo("record_video", f"{atari} -f logs -n 20 --no-render")
     assert next(tmp_path.glob("logs/dqvmax/*/videos/*.mp4")).stat().st_size > 1000
-    zoo("benchmark", "--no-hub --log-dir logs --benchmark-dir scores -n 600")
+    for _ in range(2):  # the second time, it finds the scores of the first
+        zoo("benchmark", "--no-hub --log-dir logs --benchmark-dir scores -n 600")
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in (tmp_path / "benchmark.md").read_text().splitlines()]
     episodes = {row[0]: row[-1] for row in rows if row}
     assert int(episodes["dqv"]) > 0 and episodes["dqvmax"] == "30"
-    assert next(tmp_path.glob("venv/**/sb3_dqv/py.typed")).with_name("study").joinpath("report.html").exists()
+    assert next(tmp_path.glob("venv/**/sb3_dqv/py.typed")).with_name("study").joinpath("reporting/report.html").exists()
 
 
 @pytest.mark.parametrize("kind", ["git", "editable"])

@@ -29,7 +29,7 @@ def count(*networks):
 def test_parameter_counts(cls, architecture, expected):
     model = cls("CnnPolicy", envs.Spaced(ATARI, spaces.Discrete(6)), policy_kwargs={"architecture": architecture})
     assert count(model.q_net, model.v_net) == expected
-    online, target = getattr(model, cls.target_of), getattr(model, f"{cls.target_of}_target")
+    online, target = getattr(model, cls.target_of[0]), getattr(model, f"{cls.target_of[0]}_target")
     assert count(model.policy) == expected + count(online) == expected + count(target)
 
 
@@ -67,7 +67,7 @@ def test_hard_shares_all_but_the_output(policy, space):
     [
         (DQV, "MlpPolicy", spaces.Box(-1, 1, (3,)), "tiny", "needs CnnPolicy"),
         (DQV, "MultiInputPolicy", DICT, "dueling-3rd", "needs CnnPolicy"),
-        (DDQN, "CnnPolicy", ATARI, "hard", "DDQN has no V"),
+        (DDQN, "CnnPolicy", ATARI, "hard", "this algorithm has no V"),
         (DQV, "CnnPolicy", ATARI, "dueling", "must be one of"),
     ],
 )
@@ -89,7 +89,7 @@ def test_he_initialisation():
         assert network.features_extractor.linear[0].weight.std().item() == pytest.approx((2 / 784) ** 0.5, rel=0.02)
 
 
-def test_parameter_vectors_survive_channels_last():
+def test_parameter_vectors():
     first, second = (DQV("CnnPolicy", envs.Walk(image=True), seed=seed).policy for seed in (0, 1))
     second.load_from_vector(first.parameters_to_vector())
     th.testing.assert_close(first.state_dict(), second.state_dict())

@@ -174,11 +174,33 @@ def test_memory_is_taken_as_it_fills_and_files_do_not_double_it(tmp_path):
 def test_a_buffer_that_cannot_fit_is_refused(monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 10**9)
     with pytest.raises(MemoryError, match=r"needs 8\.02 GB, but only 1\.00 GB"):
-        DQV("MlpPolicy", envs.Spaced(spaces.Box(-1, 1, (1000,))))
+        DQV("MlpPolicy", envs.Spaced(spaces.Box(-1, 1, (1000,)))).learn(10**7)
     model = DQV("CnnPolicy", envs.Spaced(spaces.Box(0, 255, (1, 40, 40), np.uint8)), learning_starts=10**6)
     with pytest.raises(MemoryError, match=r"needs 1\.9\d GB, but only 1\.00 GB"):
-        model.learn(5000)
+        model.learn(10**7)
     assert model.num_timesteps == 1000
+
+
+@pytest.mark.parametrize(("cls", "kwargs"), [(DQV, {}), (DQN, {"replay_buffer_class": FrameReplayBuffer})])
+def test_memory_is_judged_by_what_the_run_will_store(cls, kwargs):
+    wide = envs.Spaced(spaces.Box(-1, 1, (50_000,)))  # 400 GB for a full buffer
+    model = cls("MlpPolicy", wide, learning_starts=10**6, policy_kwargs={"net_arch": []}, **kwargs).learn(1004)
+    assert model.replay_buffer.size() == 1004 and model.replay_buffer.buffer_size == 10**6
+    with pytest.raises(MemoryError, match=r"needs 400\.0\d GB"):
+        model.learn(10**7)
+    assert model.replay_buffer.size() <= 2000
+
+
+def test_n_step_returns_have_the_discount_of_sb3s_model(tmp_path):
+    kwargs = {"replay_buffer_class": FrameReplayBuffer, "replay_buffer_kwargs": {"n_steps": 2}}
+    model = DQN("MlpPolicy", envs.Treadmill(), gamma=0.5, **kwargs).learn(8)
+    assert model.replay_buffer.take(np.arange(1))[4:] == (1.5, 0.25)
+    model.gamma = 0.25
+    assert model.learn(104).replay_buffer.take(np.arange(1))[4:] == (1.25, 0.0625)
+    alone = FrameReplayBuffer(8, spaces.Discrete(3), ACTIONS, n_steps=2)
+    alone.add(*np.zeros((3, 1)), 0, False, [{}])
+    with pytest.raises(ValueError, match="Pass gamma"):
+        alone.sample(1)
 
 
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)
@@ -208,7 +230,7 @@ def test_priorities_and_weights_by_hand():
     assert buffer.priorities.tree.leaves[3] == pytest.approx(5)
 
 
-def test_returns_stop_before_a_transition_whose_mask_is_unknown():
+def test_returns_stop_before_a_row_that_is_no_transition():
     buffer = FrameReplayBuffer(8, spaces.Discrete(5), ACTIONS, n_steps=3, gamma=1)
     for state, mask in enumerate([[1, 0, 0], [0, 1, 0], [0, 0, 0]]):
         limit = state == 2

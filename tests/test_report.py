@@ -12,7 +12,7 @@ from helpers import ROOT
 
 from sb3_dqv import cli
 from sb3_dqv.study.folder import write_json
-from sb3_dqv.study.results import Results
+from sb3_dqv.study.reporting.results import Results
 from sb3_dqv.study.spec import read_study
 
 HOSTILE = "=1+1 <script>alert(1)</script> $\\x{ ../.."

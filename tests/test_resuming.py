@@ -4,30 +4,14 @@ import envs
 import numpy as np
 import pytest
 import torch as th
-from helpers import assert_same_weights
+from helpers import Noisy, assert_same_weights, record, stop_at, through_files
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
-from test_update import Noisy
 
 from sb3_dqv import DQV
 
 COMMON = {"learning_starts": 20, "target_update_interval": 22, "batch_size": 8, "buffer_size": 90, "seed": 1}
-
-
-def stop_at(step):
-    return lambda names, _: names["self"].num_timesteps < step
-
-
-def through_files(model, folder, env, with_buffer=True, **kwargs):
-    model.save(folder / "model")
-    model.save_replay_buffer(folder / "buffer")
-    np.random.seed(99)
-    th.manual_seed(99)
-    loaded = type(model).load(folder / "model", env, **kwargs)
-    if with_buffer:
-        loaded.load_replay_buffer(folder / "buffer")
-    return loaded
 
 
 @pytest.mark.parametrize(
@@ -61,10 +45,6 @@ def test_resuming_with_vec_normalize_is_exact(tmp_path):
     assert_same_weights(unbroken, through_files(stopped, tmp_path, env).learn(87, reset_num_timesteps=False))
 
 
-def record(values, read):
-    return lambda names, _: values.append(read(names["self"])) or True
-
-
 def test_ten_short_calls_are_one_long_one():
     long, short = [], []
     whole, pieces = (DQV("MlpPolicy", envs.Walk(), exploration_steps=100, **COMMON) for _ in range(2))
@@ -96,7 +76,8 @@ def test_a_rate_that_has_reached_zero_stops_until_it_is_replaced(tmp_path):
 
 def test_a_missing_buffer_is_refilled_by_the_loaded_policy(tmp_path):
     model = DQV("MlpPolicy", envs.Walk(), exploration_final_eps=0, **COMMON).learn(100)
-    loaded = through_files(model, tmp_path, envs.Walk(), with_buffer=False).learn(20, reset_num_timesteps=False)
+    loaded = through_files(model, tmp_path, envs.Walk(), with_buffer=False)
+    loaded.learn(100, stop_at(120), reset_num_timesteps=False)
     th.testing.assert_close(model.q_net.state_dict(), loaded.q_net.state_dict())
     buffer = loaded.replay_buffer
     assert buffer.actions[:20, 0, 0].tolist() == model.q_values(buffer.observations[:20, 0]).argmax(axis=1).tolist()

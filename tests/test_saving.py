@@ -9,16 +9,12 @@ import envs
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import ROOT, assert_same_weights, run
+from helpers import assert_same_weights, run
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_dqv import DQV, DQVMax, FileFormatError
-from sb3_dqv.algorithms import ALGORITHMS
-from sb3_dqv.policies import MlpPolicy
 from sb3_dqv.replay import buffer as buffer_module
-
-FIXTURES = ROOT / "tests/fixtures/format-1"
 
 
 @pytest.fixture
@@ -96,12 +92,12 @@ def test_truncated_files(model, tmp_path, share):
 
 def test_newer_files(model, tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "model.zip") as old, zipfile.ZipFile(tmp_path / "new.zip", "w") as new:
-        new.writestr("data", json.dumps({**json.loads(old.read("data")), "format_version": 3}))
+        new.writestr("data", json.dumps({**json.loads(old.read("data")), "format_version": 9}))
     with monkeypatch.context() as patch:
-        patch.setattr(buffer_module, "BUFFER_FORMAT", 3)
+        patch.setattr(buffer_module, "BUFFER_FORMAT", 9)
         (tmp_path / "new.pkl").write_bytes(pickle.dumps(model.replay_buffer))
     for load, name in ((DQV.load, "new.zip"), (model.load_replay_buffer, "new.pkl")):
-        with pytest.raises(FileFormatError, match="format version 3, newer"):
+        with pytest.raises(FileFormatError, match="format version 9, newer"):
             load(tmp_path / name)
 
 
@@ -126,17 +122,11 @@ def test_a_buffer_that_does_not_fit(model, tmp_path, make_env, message):
         DQV("MlpPolicy", make_env()).load_replay_buffer(tmp_path / "buffer")
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_files_of_format_1_load_and_resume(name):
-    expected = json.loads((FIXTURES / "expected.json").read_text())[name]
-    model = ALGORITHMS[name].load(FIXTURES / name, envs.Walk(image=name == "dqv"))
-    model.load_replay_buffer(FIXTURES / name)
-    samples = model.replay_buffer.take(np.arange(3, 6))
-    np.testing.assert_allclose(model.q_values(samples.next_observations.numpy()), expected["q"], atol=1e-5)
-    np.testing.assert_allclose(samples.rewards, expected["rewards"])
-    assert model.learn(8, reset_num_timesteps=False)._n_updates == expected["n_updates"] + 2
-
-
-def test_a_policy_of_format_1_loads():
-    weights = MlpPolicy.load(FIXTURES / "policy.pt").parameters_to_vector()
-    assert weights.tolist() == DQVMax.load(FIXTURES / "dqvmax").policy.parameters_to_vector().tolist()
+@pytest.mark.parametrize("kwargs", [{"eps": np.float32(1e-5)}, {"weight_decay": np.logspace(-4, -2, 3)[0]}])
+def test_numpy_numbers_among_the_optimisers_arguments_load(kwargs, tmp_path):
+    model = DQV("MlpPolicy", envs.Walk(), np.float64(1e-3), policy_kwargs={"optimizer_kwargs": kwargs}).learn(120)
+    model.save(tmp_path / "model")
+    assert DQV.load(tmp_path / "model", envs.Walk()).learn(20, reset_num_timesteps=False)._n_updates > 5
+    other = DQV("MlpPolicy", envs.Walk())
+    other.set_parameters(tmp_path / "model")
+    assert_same_weights(model, other)

@@ -20,7 +20,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_dqv import DDQN, DQV, DQVMax, FrameReplayBuffer, ValueBiasCallback, VecActionMasks, presets
+from sb3_dqv import DQV, DQVMax, FrameReplayBuffer, ValueBiasCallback, VecActionMasks, presets
 
 RGB = spaces.Box(0, 255, (36, 40, 3), np.uint8)
 
@@ -32,11 +32,11 @@ def test_every_argument_of_dqn_is_there_in_its_place(algorithm):
 
 
 def test_defaults_follow_the_observation_space(algorithm):
-    entry = yaml.safe_load((presets.FOLDER / f"{algorithm.algorithm.lower()}.yml").read_text())["atari"]
+    entry = yaml.safe_load(presets.file_of(algorithm.algorithm.lower()).read_text())["atari"]
     images, vectors = algorithm("CnnPolicy", envs.Spaced(RGB)), algorithm("MlpPolicy", envs.Walk())
     for name in ("learning_rate", "target_update_interval"):
         assert getattr(images, name) == entry[name] != getattr(vectors, name)
-    assert images.exploration_initial_eps == (1 if algorithm is DDQN else 0.5)
+    assert images.exploration_initial_eps == (0.5 if algorithm.has_v else 1)
     assert images.n_steps == 1 and isinstance(images.replay_buffer, FrameReplayBuffer)
 
 
@@ -157,7 +157,7 @@ def test_masks_in_predict_and_in_evaluation_loops(algorithm):
     model = algorithm("MlpPolicy", gym.make("MaskedMDP-v0"), policy_kwargs={"net_arch": []}, exploration_final_eps=0.5)
     set_table(model.q_net, [[0, 1], [1, 0], [0, 50]])
     model.learn(300)
-    assert model.predict(2, deterministic=True)[0] == 1
+    assert model.predict(2, deterministic=True, action_masks=np.ones(2))[0] == 1
     assert model.predict(np.full(200, 2), action_masks=np.array([True, False]))[0].sum() == 0
     assert model.predict(np.array([2, 2]), deterministic=True, action_masks=np.eye(2))[0].tolist() == [0, 1]
     evaluate_with_masks(model, make_vec_env("MaskedMDP-v0", 2), 30)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sb3_dqv.study import statistics
+from sb3_dqv.study.reporting import statistics
 
 
 def test_interquartile_mean():

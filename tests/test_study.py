@@ -6,10 +6,10 @@ import subprocess
 
 import pandas as pd
 import pytest
-from helpers import SB3_DQV, assert_same_weights, finish, run, start, wait_for
+from helpers import ROOT, SB3_DQV, assert_same_weights, finish, run, start, wait_for
 
 from sb3_dqv import DQV, cli
-from sb3_dqv.study import worker
+from sb3_dqv.study.running import worker
 from sb3_dqv.study.spec import read_study
 from sb3_dqv.zoo import stopping
 
@@ -105,10 +105,12 @@ def slurm(*command):
     reason="needs the Slurm that .ci/with-slurm starts",
 )
 def test_on_slurm_a_preempted_job_and_one_at_its_time_limit_resume(tmp_path):
-    command = write_study(tmp_path, "[dqv, dqvmax]", steps=21_000, every=7000)
+    command = write_study(tmp_path, "[dqv, insample]", steps=21_000, every=7000)  # the second is a user's own
+    shutil.copy(ROOT / "examples/custom_algorithm.py", tmp_path)
+    (tmp_path / "study.yml").write_text((tmp_path / "study.yml").read_text().replace("[envs]", "[envs, custom_algorithm]"))
     process = start([*command, "--slurm", "--partition", "sb3-dqv-test", "--cpus", "1", "--time-limit", "20"], tmp_path)
     array = next(line for line in process.stdout if line.startswith("Submitted")).split()[3].rstrip(".")
-    folders = [tmp_path / f"out/{algo}/Walk-v0_1" for algo in ("dqv", "dqvmax")]
+    folders = [tmp_path / f"out/{algo}/Walk-v0_1" for algo in ("dqv", "insample")]
     stops = {0: ("scontrol", "requeue"), 1: ("scancel", "--signal=USR2")}
 
     def stop_those_that_train():

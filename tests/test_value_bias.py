@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_dqv import DDQN, DQV, ValueBiasCallback
-from sb3_dqv.value_bias import measure_value_bias
+from sb3_dqv.evaluation.value_bias import measure_value_bias
 
 
 def test_a_perfect_agent_has_no_bias_despite_a_time_limit():

@@ -12,18 +12,20 @@ from helpers import assert_same_weights, run
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS, get_saved_hyperparams
 from stable_baselines3 import DQN
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
 
-from sb3_dqv import DQV, DQVMax, FrameReplayBuffer, cli, presets
-from sb3_dqv.algorithms import ALGORITHMS
+from sb3_dqv import DDQN, DQV, DeepQ, DQVMax, FrameReplayBuffer, cli, presets
 from sb3_dqv.zoo import entries, search_spaces
 
+ALGORITHMS = {"dqv": DQV, "dqvmax": DQVMax, "ddqn": DDQN, "deepq": DeepQ}
 WALK = "--env Walk-v0 --eval-freq -1"
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_entry_is_valid(name):
-    shipped = yaml.safe_load((presets.FOLDER / f"{name}.yml").read_text())
+    shipped = yaml.safe_load(presets.file_of(name).read_text())
     assert {"default", "atari", "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1"} <= shipped.keys()
     for entry in shipped.values():
         assert entries.clean_entry(entry, entries.known_keys(name)) == entry
@@ -46,7 +48,7 @@ def test_the_papers_settings(name, script, tmp_path):
     assert isinstance(model.replay_buffer, FrameReplayBuffer) and model.replay_buffer.buffer_size == 10**6
     assert isinstance(model.policy.optimizer, RMSpropTFLike) and model.policy.optimizer.defaults["eps"] == 0.01 / 32**2
     assert getattr(model, "loss", "huber") == "huber" and model.lr_schedule(1) == 2.5e-4
-    assert name == "dqn" or not (model.policy.he_init or model.policy.center_images)
+    assert name == "dqn" or not (model.policy.he_init or model.policy.center_images or model.scale_rewards)
 
 
 @pytest.mark.parametrize(("name", "n_updates"), [("dqv", 4), ("dqvmax", 2)])  # in 32 steps of 8 or 16 environments
@@ -173,3 +175,41 @@ def test_a_model_from_python_resumes_in_the_zoo(script, tmp_path):
     script("train", f"--algo dqv {WALK} -i own.zip -n 30")
     model = DQV.load(tmp_path / "logs/dqv/Walk-v0_1/Walk-v0.zip")
     assert (model.num_timesteps, model.gamma) == (150, 0.5)
+
+
+CONFIG = """
+import torch as th
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from sb3_dqv import FrameReplayBuffer
+
+class Own(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 2)
+    def forward(self, x):
+        return th.tanh(x)
+
+class Buffer(FrameReplayBuffer):
+    pass
+
+hyperparams = {"default": dict(
+    policy="MlpPolicy", n_timesteps=120, learning_rate=lambda left: 0.001 + 0.01 * left, replay_buffer_class=Buffer,
+    policy_kwargs=dict(features_extractor_class=Own, activation_fn=th.nn.Tanh),
+)}
+"""
+
+
+def test_a_run_from_a_python_file_with_its_own_functions_and_classes_plays_and_resumes(script, tmp_path, capsys):
+    (tmp_path / "own.py").write_text(CONFIG)
+    script("train", f"--algo dqv {WALK} -conf own.py -params v_learning_rate:lambda*_:0.5")
+    (tmp_path / "own.py").unlink()
+    script("train", f"--algo dqv {WALK} -i logs/dqv/Walk-v0_1/Walk-v0.zip -n 20")
+    script("enjoy", "--algo dqv --env Walk-v0 -f logs -n 14 --no-render")
+    assert "Mean reward" in (output := capsys.readouterr().out) and "refill" not in output
+    model = DQV.load(tmp_path / "logs/dqv/Walk-v0_2/Walk-v0.zip")
+    assert (model._n_updates, model.lr_schedule(1), model.v_lr_schedule(1)) == (10, 0.011, 0.5)
+
+
+def test_a_shipped_entry_learns(script, tmp_path):
+    script("train", "--algo dqvmax --env CartPole-v1 -n 12000 --seed 0 --eval-freq -1 --verbose 0")
+    model = DQVMax.load(tmp_path / "logs/dqvmax/CartPole-v1_1/CartPole-v1.zip")
+    assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=0), 10)[0] > 150  # random play scores 22

@@ -2,14 +2,16 @@
 
 import os
 import pickle
+import pty
 import random
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same_weights, finish, run, start, wait_for, zoo
+from helpers import ENVIRONMENT, assert_same_weights, finish, run, start, wait_for, zoo
 from rl_zoo3.utils import get_saved_hyperparams
 
 from sb3_dqv import DQV, DivergenceError, NonFiniteError
@@ -23,7 +25,7 @@ def model_file(folder, run_id=1):
     return folder / f"logs/dqv/Walk-v0_{run_id}/Walk-v0.zip"
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
 def test_a_signal_saves_all_and_the_run_resumes_bit_for_bit(name, script, tmp_path):
     assert "Resume with -i" in run(zoo("train", f"{FRESH} --env-kwargs fault:'{name}' at:259"), tmp_path)
     stopped = model_file(tmp_path)
@@ -33,6 +35,24 @@ def test_a_signal_saves_all_and_the_run_resumes_bit_for_bit(name, script, tmp_pa
     script("train", FRESH)
     assert_same_weights(DQV.load(model_file(tmp_path, 2)), DQV.load(model_file(tmp_path, 3)))
     assert get_saved_hyperparams(model_file(tmp_path, 2).with_suffix(""))[0]["learning_rate"] == "lin_1e-2"
+
+
+@pytest.mark.parametrize(("make_ends", "number"), [(os.pipe, signal.SIGINT), (pty.openpty, signal.SIGHUP)])
+def test_a_run_is_saved_though_its_pipe_or_its_terminal_has_gone(make_ends, number, tmp_path):
+    reader, writer = make_ends()
+    command = zoo("train", f"{WALK} --verbose 1 --log-interval 100 -n 1000000 --save-freq 1000")
+    environment = ENVIRONMENT | {"PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=writer, stderr=writer) as process:
+        try:
+            wait_for(model_file(tmp_path).exists, process)
+            os.close(reader), os.close(writer)
+            time.sleep(0.1)
+            process.send_signal(number)
+            assert process.wait(100) == 0
+        finally:
+            process.kill()
+    buffer = pickle.loads(model_file(tmp_path).with_name("replay_buffer.pkl").read_bytes())
+    assert buffer.size() * buffer.n_envs == DQV.load(model_file(tmp_path)).num_timesteps > 1000
 
 
 def test_a_signal_to_the_whole_group_cuts_an_evaluation_short(tmp_path):

@@ -1,10 +1,9 @@
-"""
-The algorithms. ``dqv.py`` has their equations, and three layers on ``OffPolicyAlgorithm`` do the rest:
-``acting.py`` collects experience, ``resuming.py`` saves and continues a run, and ``base.py`` sets up and trains.
-"""
+"""The algorithms. ``dqv.py`` has their equations, and ``base.py`` the one class that runs them."""
 
-from sb3_dqv.algorithms.dqv import DDQN, DQV, DQVMax
+from sb3_dqv.algorithms.base import DualValueAlgorithm, ValueAlgorithm
+from sb3_dqv.algorithms.dqv import DDQN, DQV, DeepQ, DQVMax
 
-ALGORITHMS = {"dqv": DQV, "dqvmax": DQVMax, "ddqn": DDQN}
+# By the name that the zoo and studies know them by. `sb3_dqv.zoo.register` adds a user's own.
+ALGORITHMS: dict[str, type[ValueAlgorithm]] = {"dqv": DQV, "dqvmax": DQVMax, "ddqn": DDQN, "deepq": DeepQ}
 
-__all__ = ["ALGORITHMS", "DDQN", "DQV", "DQVMax"]
+__all__ = ["ALGORITHMS", "DDQN", "DQV", "DQVMax", "DeepQ", "DualValueAlgorithm", "ValueAlgorithm"]

@@ -1,32 +1,31 @@
 """Making a model's replay buffer, and fitting any buffer to its settings."""
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from sb3_dqv.replay import FrameReplayBuffer
 from sb3_dqv.replay.memory import require_memory
 from sb3_dqv.replay.stores import plain_bytes
 
-if TYPE_CHECKING:
-    from sb3_dqv.algorithms.base import ValueAlgorithm
+
+def _env_for_her(model: OffPolicyAlgorithm) -> Any:
+    if model.env is None:
+        raise ValueError("HerReplayBuffer needs the environment: pass env to load().")
+    return model.env
 
 
-def make_buffer(model: "ValueAlgorithm") -> ReplayBuffer:
+def make_buffer(model: OffPolicyAlgorithm) -> ReplayBuffer:
     buffer_class = model.replay_buffer_class or FrameReplayBuffer
     kwargs = dict(model.replay_buffer_kwargs)
     if issubclass(buffer_class, HerReplayBuffer):
-        if model.env is None:
-            raise ValueError("HerReplayBuffer needs the environment: pass env to load().")
-        kwargs["env"] = model.env
-    if buffer_class in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer):
-        copies = 1 if model.optimize_memory_usage else 2
-        require_memory(model.buffer_size, model.buffer_size * (copies * plain_bytes(model.observation_space) + 20))
-    buffer = buffer_class(
+        kwargs["env"] = _env_for_her(model)
+    return buffer_class(
         model.buffer_size,
         model.observation_space,
         model.action_space,
@@ -35,13 +34,9 @@ def make_buffer(model: "ValueAlgorithm") -> ReplayBuffer:
         optimize_memory_usage=model.optimize_memory_usage,
         **kwargs,
     )
-    if isinstance(buffer, FrameReplayBuffer):
-        buffer.rng = model._training_rng.spawn(1)[0]
-    configure_buffer(model, buffer)
-    return buffer
 
 
-def configure_buffer(model: "ValueAlgorithm", buffer: ReplayBuffer) -> None:
+def configure(model: OffPolicyAlgorithm, buffer: ReplayBuffer, priority_alpha: float | None) -> None:
     """Apply the model's returns and priorities, which a buffer from a file may not have been made with."""
     buffer.device = model.device
     if isinstance(buffer, FrameReplayBuffer | NStepReplayBuffer):
@@ -50,9 +45,29 @@ def configure_buffer(model: "ValueAlgorithm", buffer: ReplayBuffer) -> None:
     elif model.n_steps > 1:
         warnings.warn(f"n_steps={model.n_steps} is ignored: {type(buffer).__name__} sets its own returns.", stacklevel=2)
     if isinstance(buffer, FrameReplayBuffer):
-        buffer.prioritize(model.priority_alpha if model.prioritized_replay else None)
-    elif model.prioritized_replay:
+        buffer.follows_model = False
+        buffer.prioritize(priority_alpha)
+    elif priority_alpha is not None:
         raise ValueError(f"prioritized_replay needs the default replay buffer, not {type(buffer).__name__}.")
+
+
+def attach_env(model: OffPolicyAlgorithm, buffer: ReplayBuffer, truncate_last_trajectory: bool) -> None:
+    """Give a buffer from a file the environment, if it needs one."""
+    if isinstance(buffer, HerReplayBuffer):
+        buffer.set_env(_env_for_her(model))
+        if truncate_last_trajectory:
+            buffer.truncate_last_trajectory()
+
+
+def check_room(buffer: ReplayBuffer, n_transitions: int) -> None:
+    """Raise ``MemoryError`` if that many more will not fit."""
+    if isinstance(buffer, FrameReplayBuffer):
+        buffer.expect(n_transitions)
+    elif type(buffer) in (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer, HerReplayBuffer):
+        each = (1 if buffer.optimize_memory_usage else 2) * plain_bytes(buffer.observation_space) + 20
+        held = buffer.size() * buffer.n_envs
+        total = min(held + n_transitions, buffer.buffer_size * buffer.n_envs)
+        require_memory(total, total * each, held * each)
 
 
 def check_fit(buffer: ReplayBuffer, observation_space: spaces.Space, action_space: spaces.Space, n_envs: int) -> None:

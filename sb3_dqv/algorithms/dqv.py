@@ -1,5 +1,5 @@
 """
-The targets of DQV, DQV-Max and Double DQN.
+The targets of DQV, DQV-Max, Double DQN and DQN.
 
 Equation numbers are those of Sabatelli, Louppe, Geurts and Wiering, "The Deep Quality-Value Family of Deep Reinforcement
 Learning Algorithms". ``batch.backup(x)`` is r + d·x, where d is the discount of the transition.
@@ -8,18 +8,15 @@ Learning Algorithms". ``batch.backup(x)`` is r + d·x, where d is the discount o
 import torch as th
 
 from sb3_dqv.algorithms.base import DualValueAlgorithm, ValueAlgorithm
-from sb3_dqv.update.batch import Outcomes
-from sb3_dqv.update.updater import Updater
+from sb3_dqv.learning import Batch, Networks
 
 
 class DQV(DualValueAlgorithm):
     """Deep Quality-Value learning: Q and V both regress on V's target copy. See ``ValueAlgorithm`` for the arguments."""
 
-    algorithm = "DQV"
-    target_of = "v_net"
+    target_of = ("v_net",)
 
-    @staticmethod
-    def targets(nets: Updater, batch: Outcomes) -> tuple[th.Tensor, ...]:
+    def targets(self, nets: Networks, batch: Batch) -> tuple[th.Tensor, ...]:
         target = batch.backup(nets.v_net_target(batch.next_states))  # eq. 14
         return target, target  # for Q (eq. 13) and for V (eq. 12)
 
@@ -27,11 +24,10 @@ class DQV(DualValueAlgorithm):
 class DQVMax(DualValueAlgorithm):
     """DQV-Max: V regresses on the maximum of Q's target copy, and Q on V. See ``ValueAlgorithm`` for the arguments."""
 
-    algorithm = "DQVMax"
-    target_of = "q_net"
+    label = "DQV-Max"
+    target_of = ("q_net",)
 
-    @staticmethod
-    def targets(nets: Updater, batch: Outcomes) -> tuple[th.Tensor, ...]:
+    def targets(self, nets: Networks, batch: Batch) -> tuple[th.Tensor, ...]:
         next_q = batch.legal(nets.q_net_target(batch.next_states))
         v_target = batch.backup(next_q.amax(dim=1, keepdim=True))  # eq. 15
         q_target = batch.backup(nets.v_net(batch.next_states))  # eq. 16
@@ -41,11 +37,20 @@ class DQVMax(DualValueAlgorithm):
 class DDQN(ValueAlgorithm):
     """Double DQN: Q picks the next action, and its target copy values it. See ``ValueAlgorithm`` for the arguments."""
 
-    algorithm = "DDQN"
-    target_of = "q_net"
+    target_of = ("q_net",)
     default_initial_eps = 1.0
 
-    @staticmethod
-    def targets(nets: Updater, batch: Outcomes) -> tuple[th.Tensor, ...]:
+    def targets(self, nets: Networks, batch: Batch) -> tuple[th.Tensor, ...]:
         best = batch.legal(nets.q_net(batch.next_states)).argmax(dim=1, keepdim=True)
         return (batch.backup(nets.q_net_target(batch.next_states).gather(1, best)),)  # eq. 11
+
+
+class DeepQ(ValueAlgorithm):
+    """DQN's target on the same core, for comparisons that differ in nothing else. See ``ValueAlgorithm`` for the arguments."""
+
+    target_of = ("q_net",)
+    default_initial_eps = 1.0
+
+    def targets(self, nets: Networks, batch: Batch) -> tuple[th.Tensor, ...]:
+        next_q = batch.legal(nets.q_net_target(batch.next_states))
+        return (batch.backup(next_q.amax(dim=1, keepdim=True)),)  # eq. 9

@@ -18,6 +18,22 @@ atari:
   exploration_final_eps: 0.01
   loss: huber
 
+# The settings of the DQN that Daley et al. (2025) report on, with the algorithm's own target.
+minatar:
+  policy: CnnPolicy
+  policy_kwargs: "dict(he_init=False, optimizer_kwargs=dict(eps=3.125e-4))"
+  n_timesteps: 1000000
+  learning_rate: 2.5e-4
+  batch_size: 32
+  buffer_size: 100000
+  learning_starts: 1000
+  target_update_interval: 1000
+  exploration_initial_eps: 1.0
+  exploration_steps: 250000
+  exploration_final_eps: 0.01
+  max_grad_norm: .inf
+  scale_rewards: false
+
 CartPole-v1:
   n_timesteps: 50000
   policy: MlpPolicy
@@ -33,6 +49,7 @@ CartPole-v1:
   exploration_final_eps: 0.04
   policy_kwargs: dict(net_arch=[256, 256])
   loss: huber
+  scale_rewards: false
 
 Acrobot-v1:
   n_timesteps: 100000
@@ -49,6 +66,7 @@ Acrobot-v1:
   exploration_final_eps: 0.1
   policy_kwargs: dict(net_arch=[256, 256])
   loss: huber
+  scale_rewards: false
 
 MountainCar-v0:
   n_timesteps: 120000
@@ -65,6 +83,7 @@ MountainCar-v0:
   exploration_final_eps: 0.07
   policy_kwargs: dict(net_arch=[256, 256])
   loss: huber
+  scale_rewards: false
 
 # The zoo's DQN has no entry for Pendulum. These are its values for Acrobot.
 Pendulum-v1:
@@ -85,3 +104,4 @@ Pendulum-v1:
   exploration_final_eps: 0.1
   policy_kwargs: dict(net_arch=[256, 256])
   loss: huber
+  scale_rewards: false

@@ -1,4 +1,5 @@
 # DQV. docs/tuning.md says how the classic-control entries were found, and what they score.
+# They were tuned in their tasks' own units of reward, so they do not scale them.
 
 # What the classic-control entries of DQV and DQV-Max share, and the rounded median of each searched value.
 default: &shared
@@ -30,6 +31,22 @@ atari:
   exploration_fraction: 0.1
   exploration_final_eps: 0.01
 
+# The settings of the DQN that Daley et al. (2025) report on, with the algorithm's own target.
+minatar:
+  policy: CnnPolicy
+  policy_kwargs: "dict(he_init=False, optimizer_kwargs=dict(eps=3.125e-4))"
+  n_timesteps: 1000000
+  learning_rate: 2.5e-4
+  batch_size: 32
+  buffer_size: 100000
+  learning_starts: 1000
+  target_update_interval: 1000
+  exploration_initial_eps: 1.0
+  exploration_steps: 250000
+  exploration_final_eps: 0.01
+  max_grad_norm: .inf
+  scale_rewards: false
+
 CartPole-v1:  # by hand
   <<: *shared
   n_timesteps: 50000
@@ -44,6 +61,7 @@ CartPole-v1:  # by hand
   exploration_fraction: 0.2
   exploration_final_eps: 0.03
   gamma: 0.99
+  scale_rewards: false
 
 Acrobot-v1:  # by hand
   <<: *shared
@@ -59,6 +77,7 @@ Acrobot-v1:  # by hand
   exploration_fraction: 0.1
   exploration_final_eps: 0.1
   gamma: 0.99
+  scale_rewards: false
 
 MountainCar-v0:  # by hand
   <<: *shared
@@ -75,6 +94,7 @@ MountainCar-v0:  # by hand
   exploration_fraction: 0.06
   exploration_final_eps: 0.02
   gamma: 0.999  # with 0.995 and shorter returns, some seeds never find the goal
+  scale_rewards: false
 
 Pendulum-v1:  # by hand
   <<: *shared
@@ -92,3 +112,4 @@ Pendulum-v1:  # by hand
   exploration_fraction: 0.3
   exploration_final_eps: 0.02
   gamma: 0.97
+  scale_rewards: false

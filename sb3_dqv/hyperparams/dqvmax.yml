@@ -1,4 +1,5 @@
 # DQV-Max. docs/tuning.md says how the classic-control entries were found, and what they score.
+# They were tuned in their tasks' own units of reward, so they do not scale them.
 
 # What the classic-control entries of DQV and DQV-Max share, and the rounded median of each searched value.
 default: &shared
@@ -30,6 +31,22 @@ atari:
   exploration_fraction: 0.1
   exploration_final_eps: 0.01
 
+# The settings of the DQN that Daley et al. (2025) report on, with the algorithm's own target.
+minatar:
+  policy: CnnPolicy
+  policy_kwargs: "dict(he_init=False, optimizer_kwargs=dict(eps=3.125e-4))"
+  n_timesteps: 1000000
+  learning_rate: 2.5e-4
+  batch_size: 32
+  buffer_size: 100000
+  learning_starts: 1000
+  target_update_interval: 1000
+  exploration_initial_eps: 1.0
+  exploration_steps: 250000
+  exploration_final_eps: 0.01
+  max_grad_norm: .inf
+  scale_rewards: false
+
 CartPole-v1:  # trial 0
   <<: *shared
   n_timesteps: 50000
@@ -41,6 +58,7 @@ CartPole-v1:  # trial 0
   exploration_fraction: 0.2
   exploration_final_eps: 0.01
   gamma: 0.99
+  scale_rewards: false
 
 Acrobot-v1:  # by hand
   <<: *shared
@@ -56,6 +74,7 @@ Acrobot-v1:  # by hand
   exploration_fraction: 0.1
   exploration_final_eps: 0.1
   gamma: 0.99
+  scale_rewards: false
 
 MountainCar-v0:  # trial 12
   <<: *shared
@@ -72,6 +91,7 @@ MountainCar-v0:  # trial 12
   exploration_fraction: 0.118
   exploration_final_eps: 0.0409
   gamma: 0.995
+  scale_rewards: false
 
 Pendulum-v1:  # trial 12
   <<: *shared
@@ -86,3 +106,4 @@ Pendulum-v1:  # trial 12
   exploration_fraction: 0.18
   exploration_final_eps: 0.0176
   gamma: 0.98
+  scale_rewards: false

@@ -1,4 +1,4 @@
-"""The replay buffer of all three algorithms."""
+"""The default replay buffer."""
 
 from typing import Any
 
@@ -6,17 +6,21 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer, ReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_dqv import settings
+from sb3_dqv import migrations, settings
+from sb3_dqv.callers import calling_frames
 from sb3_dqv.errors import check_version
-from sb3_dqv.replay.memory import require_memory
+from sb3_dqv.replay import memory
 from sb3_dqv.replay.priorities import Priorities
 from sb3_dqv.replay.stores import ArrayStore, FrameStore, grow, holds_frames, plain_bytes
 
-BUFFER_FORMAT = 1
+BUFFER_FORMAT = 2
+NEXT_MASK_KEY = "next_action_mask"  # in a transition's info; see FrameReplayBuffer.add
 PROJECTION_INTERVAL = 1000  # transitions between two projections of the compressed size
+COLUMN_BYTES = 18  # of a transition, without its observations
 COLUMNS = ("actions", "rewards", "dones", "timeouts", "continues", "usable", "next_masks")
 
 
@@ -27,9 +31,20 @@ class Samples(ReplayBufferSamples):
     weights: th.Tensor | None = None
     next_masks: th.Tensor | None = None
 
+    def _replace(self, **fields: Any) -> Any:
+        changed = super()._replace(**fields)
+        vars(changed).update(vars(self))
+        return changed
+
 
 class DictSamples(Samples, DictReplayBufferSamples):  # type: ignore[misc]
     """The same for Dict observations."""
+
+
+def _calling_model() -> OffPolicyAlgorithm | None:
+    """SB3's algorithms tell their buffer neither their discount nor the length of their run."""
+    owners = (frame.f_locals.get("self") for frame in calling_frames())
+    return next((owner for owner in owners if isinstance(owner, OffPolicyAlgorithm)), None)
 
 
 class FrameReplayBuffer(ReplayBuffer):
@@ -46,7 +61,7 @@ class FrameReplayBuffer(ReplayBuffer):
     :param optimize_memory_usage: Has no effect: frames are always shared
     :param handle_timeout_termination: Bootstrap after a time limit
     :param n_steps: Length of the returns. They end early at an episode's end, a reset, or the newest transition.
-    :param gamma: Discount of n-step returns
+    :param gamma: Discount of n-step returns. Default: that of the model that uses the buffer.
     """
 
     def __init__(
@@ -59,7 +74,7 @@ class FrameReplayBuffer(ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
     ) -> None:
         n_rows = max(settings.count("buffer_size", buffer_size) // n_envs, 1)
         # ReplayBuffer's own constructor would allocate every image in full.
@@ -67,15 +82,17 @@ class FrameReplayBuffer(ReplayBuffer):
         self.optimize_memory_usage = False
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps = settings.count("n_steps", n_steps)
-        self.gamma = settings.real("gamma", gamma)
+        self.follows_model = gamma is None
+        self.gamma = getattr(_calling_model(), "gamma", None) if gamma is None else settings.real("gamma", gamma)
         self.rng = np.random.default_rng(np.random.randint(2**31))
         self.priorities: Priorities | None = None
         self.beta = 1.0
-        self.channels_last = False
         self._n_added = self._n_unusable = 0
 
-        self._row_bytes = n_envs * (18 + sum(2 * plain_bytes(s) for s in self._spaces().values() if not holds_frames(s)))
-        require_memory(n_rows * n_envs, n_rows * self._row_bytes)
+        self._row_bytes = n_envs * (
+            COLUMN_BYTES + sum(2 * plain_bytes(s) for s in self._spaces().values() if not holds_frames(s))
+        )
+        memory.require_memory(n_rows * n_envs, n_rows * n_envs * COLUMN_BYTES)
         self._stores = self._make_stores()
         self.actions = np.zeros((n_rows, n_envs, self.action_dim), self._maybe_cast_dtype(action_space.dtype))
         self.rewards = np.zeros((n_rows, n_envs), np.float32)
@@ -90,8 +107,10 @@ class FrameReplayBuffer(ReplayBuffer):
         return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
 
     def _make_stores(self) -> dict[Any, ArrayStore | FrameStore]:
+        # Arrays take memory only as they fill, but the kernel refuses one that could never be filled.
+        self._n_rows_that_fit = min(self.buffer_size, max(memory.total_bytes() // self._row_bytes, 1))
         return {
-            key: (FrameStore if holds_frames(space) else ArrayStore)(space, self.buffer_size, self.n_envs)
+            key: (FrameStore if holds_frames(space) else ArrayStore)(space, self._n_rows_that_fit, self.n_envs)
             for key, space in self._spaces().items()
         }
 
@@ -136,10 +155,17 @@ class FrameReplayBuffer(ReplayBuffer):
         """
         Store one step of every environment.
 
-        :param next_masks: Legal actions in the next states. A row without any means that they are unknown,
-            and that transition is never sampled.
+        :param next_masks: Legal actions in the next states. Default: each ``info["next_action_mask"]``, where there is one.
+            A row without any legal action is no transition, and is never sampled.
         """
-        row, goes_on = self.pos, ~self.dones[self.pos - 1]
+        row = self.pos
+        if row == self._n_rows_that_fit:
+            raise MemoryError(
+                f"The replay buffer has filled this machine's memory. Lower buffer_size to under {row * self.n_envs:,}."
+            )
+        if next_masks is None and NEXT_MASK_KEY in infos[0]:
+            next_masks = np.array([info[NEXT_MASK_KEY] for info in infos])
+        goes_on: Any = True
         for key, store in self._stores.items():
             goes_on &= store.add(row, obs, next_obs) if key is None else store.add(row, obs[key], next_obs[key])
         self.actions[row] = np.asarray(action).reshape(self.n_envs, self.action_dim)
@@ -153,20 +179,22 @@ class FrameReplayBuffer(ReplayBuffer):
             self._add_masks(row, next_masks)
             goes_on &= self.usable[row]
         # Until now the newest row said whether it may be continued at all; see cut().
-        self.continues[row - 1] &= goes_on
-        self.continues[row] = True
+        if goes_on is not True:
+            self.continues[row - 1] &= goes_on
+        np.logical_not(done, out=self.continues[row])
         if self.priorities is not None:
             self.priorities.add(np.arange(row * self.n_envs, (row + 1) * self.n_envs), self.usable[row])
         self.pos = (row + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
         self._n_added += self.n_envs
         if not self.full and self._n_added % PROJECTION_INTERVAL < self.n_envs:
-            self._project_memory()
+            model = _calling_model()
+            self.expect(self.buffer_size * self.n_envs if model is None else model._total_timesteps - model.num_timesteps)
 
     def _add_masks(self, row: int, masks: np.ndarray | None) -> None:
         if self.next_masks is None:
             assert masks is not None
-            require_memory(self.buffer_size * self.n_envs, self.buffer_size * (self._row_bytes + masks.size))
+            self._row_bytes += masks.size
             self.next_masks = np.zeros((self.buffer_size, *masks.shape), bool)
             self.next_masks[: self.size()] = True
         if self.full:
@@ -175,11 +203,12 @@ class FrameReplayBuffer(ReplayBuffer):
         self.usable[row] = self.next_masks[row].any(axis=1)
         self._n_unusable += int((~self.usable[row]).sum())
 
-    def _project_memory(self) -> None:
+    def expect(self, n_transitions: int) -> None:
+        """Raise ``MemoryError`` if that many more will not fit. Images count once there are some to show their size."""
         compressed = sum(store.compressed_bytes for store in self._stores.values())
-        if compressed:
-            per_row = self._row_bytes + compressed / self._n_added * self.n_envs
-            require_memory(self.buffer_size * self.n_envs, self.buffer_size * per_row, held=self.pos * per_row)
+        per_row = self._row_bytes + compressed / max(self._n_added, 1) * self.n_envs
+        n_rows = min(self.size() + max(n_transitions, 0) // self.n_envs, self.buffer_size)
+        memory.require_memory(n_rows * self.n_envs, n_rows * per_row, held=self.size() * per_row)
 
     def cut(self) -> None:
         """End every return at the newest transition, because the environments are about to be reset."""
@@ -221,7 +250,7 @@ class FrameReplayBuffer(ReplayBuffer):
             last, rewards, discounts = slots, self._normalize_reward(self.rewards.take(slots)[:, None], env), None
         else:
             last, rewards, discounts = self._returns(slots, env)
-        pairs = {key: store.take(slots, last, self.channels_last) for key, store in self._stores.items()}
+        pairs = {key: store.take(slots, last) for key, store in self._stores.items()}
         obs, next_obs = pairs[None] if None in pairs else ({key: pair[i] for key, pair in pairs.items()} for i in (0, 1))
         terminal = self.dones.take(last) & ~self.timeouts.take(last)
         samples: Any = (Samples if None in pairs else DictSamples)(
@@ -239,6 +268,10 @@ class FrameReplayBuffer(ReplayBuffer):
 
     def _returns(self, slots: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The last slot, the return and the discount of each n-step transition."""
+        if self.follows_model and (model := _calling_model()) is not None:
+            self.gamma = model.gamma
+        if self.gamma is None:
+            raise ValueError("n-step returns need a discount, and no model uses this buffer. Pass gamma.")
         steps = np.arange(self.n_steps)
         window = (slots[:, None] + steps * self.n_envs) % self.rewards.size  # (batch, n_steps)
         goes_on = self.continues.take(window) & (window // self.n_envs != (self.pos - 1) % self.buffer_size)
@@ -257,7 +290,7 @@ class FrameReplayBuffer(ReplayBuffer):
         return tensor if self.device.type == "cpu" else tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**self.__dict__, "format_version": BUFFER_FORMAT, "channels_last": False}
+        state = {**self.__dict__, "format_version": BUFFER_FORMAT}
         state.update({name: state[name][: self.size()] for name in COLUMNS if state[name] is not None})
         state["_stores"] = {key: store.state(self.size()) for key, store in self._stores.items()}
         if self.priorities is not None:
@@ -267,6 +300,7 @@ class FrameReplayBuffer(ReplayBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_version("The replay buffer", state["format_version"], BUFFER_FORMAT)
+        state = migrations.buffer_state(state)
         self.__dict__.update(state)
         self.__dict__.update({name: grow(state[name], self.buffer_size) for name in COLUMNS if state[name] is not None})
         self._stores = self._make_stores()

@@ -6,6 +6,10 @@ from pathlib import Path
 import psutil
 
 
+def total_bytes() -> int:
+    return psutil.virtual_memory().total
+
+
 def available_bytes() -> int:
     """What this process can still take: free memory, or less under a container's or a Slurm job's limit (cgroup v2)."""
     available = psutil.virtual_memory().available
@@ -22,8 +26,8 @@ def require_memory(n_transitions: int, needed: float, held: float = 0) -> None:
     """
     Raise ``MemoryError`` if a buffer will not fit.
 
-    :param n_transitions: The buffer's capacity
-    :param needed: Its size in bytes when full
+    :param n_transitions: How many it will hold
+    :param needed: Their size in bytes
     :param held: The bytes that it has already taken
     """
     available = available_bytes() + held

@@ -8,7 +8,6 @@ import math
 import sys
 from typing import Any
 
-import cv2
 import lz4.block
 import numpy as np
 from gymnasium import spaces
@@ -39,7 +38,7 @@ def plain_bytes(space: spaces.Space) -> int:
 
 def grow(filled: np.ndarray, n_rows: int) -> np.ndarray:
     """Pad stored rows to a buffer's capacity. Untouched zeros take no memory."""
-    if len(filled) == n_rows:
+    if len(filled) >= n_rows:
         return np.require(filled, requirements="W")
     array = np.zeros((n_rows, *filled.shape[1:]), filled.dtype)
     array[: len(filled)] = filled
@@ -56,15 +55,16 @@ class ArrayStore:
         self.observations = np.zeros((n_rows, n_envs, *shape), space.dtype)
         self.next_observations = np.zeros(self.observations.shape, space.dtype)
 
-    def add(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+    def add(self, row: int, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray | bool:
         """Store one row, and return for each environment whether ``obs`` is where the row before ended."""
         shape = self.observations.shape[1:]
         self.observations[row] = np.asarray(obs).reshape(shape)
-        follows = (self.observations[row] == self.next_observations[row - 1]).reshape(shape[0], -1).all(axis=1)
+        now, before = self.observations[row], self.next_observations[row - 1]
+        follows = True if now.tobytes() == before.tobytes() else (now == before).reshape(shape[0], -1).all(axis=1)
         self.next_observations[row] = np.asarray(next_obs).reshape(shape)
         return follows
 
-    def take(self, first: np.ndarray, last: np.ndarray, channels_last: bool) -> tuple[np.ndarray, np.ndarray]:
+    def take(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The observations of the slots ``first``, and the next observations of the slots ``last``."""
         flat = (-1, *self.observations.shape[2:])
         return self.observations.reshape(flat).take(first, axis=0), self.next_observations.reshape(flat).take(last, axis=0)
@@ -130,24 +130,17 @@ class FrameStore:
         self.compressed_bytes += 16 * self.n_envs
         return np.array([old is new for old, new in zip(before, first, strict=True)])
 
-    def take(self, first: np.ndarray, last: np.ndarray, channels_last: bool) -> tuple[np.ndarray, np.ndarray]:
-        """
-        The observations of the slots ``first``, and the next observations of the slots ``last``.
-
-        :param channels_last: Lay channel-first images out with their channels interleaved. Shape and values are the same.
-        """
+    def take(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The observations of the slots ``first``, and the next observations of the slots ``last``."""
         images = [self.first[slot] for slot in first.tolist()] + [self.last[slot] for slot in last.tolist()]
         raw = {frame: lz4.block.decompress(frame) for frame in {frame for image in images for frame in image}}
-        if (channels_last or self.axis) and len(self.shape) == 3:
-            height, width = self.shape[:2] if self.axis else self.shape[1:]
+        if self.axis:
+            height, width = self.shape[:2]
             planes = [
                 np.frombuffer(b"".join([raw[frame] for frame in channel]), self.dtype).reshape(-1, width)
                 for channel in zip(*images, strict=True)
             ]
-            # OpenCV interleaves bytes about 15 times faster than NumPy or PyTorch.
-            merged = cv2.merge(planes) if self.dtype == np.uint8 and len(planes) <= 4 else np.stack(planes, axis=-1)
-            batch = merged.reshape(len(images), height, width, -1)
-            batch = batch if self.axis else batch.transpose(0, 3, 1, 2)
+            batch = np.stack(planes, axis=-1).reshape(len(images), height, width, -1)
         else:
             joined = bytearray().join([raw[frame] for image in images for frame in image])
             batch = np.frombuffer(joined, self.dtype).reshape(len(images), *self.shape)

@@ -1,1 +1,1 @@
-"""Studies: algorithms × variants × environments × seeds, run through the zoo and reported."""
+"""Studies: `spec` and `arms` read a study file, `running` trains its runs, and `reporting` sums them up."""

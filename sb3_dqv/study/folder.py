@@ -7,20 +7,33 @@ A study's folder.
 
 import dataclasses
 import hashlib
+import importlib
 import json
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sb3_dqv import migrations
+from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.errors import FileFormatError, check_version
 from sb3_dqv.files import write_text
 from sb3_dqv.study import arms
 
-STUDY_FORMAT = 1
+STUDY_FORMAT = 2
 MANIFEST, SETTINGS, RESULT, ERROR = "study.json", "run.json", "result.json", "error.txt"
 EPISODES, VALUE_BIAS, OUTPUT = "episodes.csv", "value_bias.csv", "output.log"
-ALGO_LABELS = {"dqvmax": "DQV-Max", "qrdqn": "QR-DQN"}
+# A report must name an arm alike with and without the module that registers a user's algorithm, so only ours have a label.
+LABELS = {"qrdqn": "QR-DQN", **{name: cls.label for name, cls in ALGORITHMS.items() if cls.__module__.startswith("sb3_dqv.")}}
+
+
+def import_packages(packages: list[str]) -> None:
+    """Import modules, each given by its name or by a folder and its name."""
+    for package in map(Path, packages):
+        if package.is_absolute() and str(package.parent) not in sys.path:
+            sys.path.append(str(package.parent))
+        importlib.import_module(package.name)
 
 
 def slug(name: str) -> str:
@@ -38,6 +51,7 @@ class Run:
     :param grid_point: The grid's values, such as ``gamma=0.9``; empty without a grid
     :param hyperparams: The whole zoo entry
     :param evaluation: ``every``, ``episodes``, ``final_episodes`` and ``value_bias``
+    :param implied: What our algorithms get where the entry is silent, in place of their defaults
     """
 
     algo: str
@@ -47,10 +61,15 @@ class Run:
     grid_point: str
     hyperparams: dict[str, Any]
     evaluation: dict[str, Any]
+    implied: dict[str, Any]
+
+    @classmethod
+    def of(cls, stored: dict[str, Any]) -> "Run":
+        return cls(**migrations.study_run(stored))
 
     @property
     def arm(self) -> str:
-        label = ALGO_LABELS.get(self.algo, self.algo.upper())
+        label = LABELS.get(self.algo, self.algo.upper())
         return f"{label} ({self.variant})" if self.variant else label
 
     @property
@@ -75,12 +94,17 @@ class Run:
         file = self.folder(root) / SETTINGS
         if not file.exists():
             return []
-        there = Run(**_read_json(file))
+        there = Run.of(_read_json(file))
         saved, own = ({**run.hyperparams, **run.evaluation} for run in (there, self))
-        if saved != own and arms.means_the_same(self.algo, there.hyperparams, self.hyperparams):
+        if saved != own and there._meaning() == self._meaning():
             saved, own = there.evaluation, self.evaluation
         differing = [name for name in sorted(saved.keys() | own.keys()) if saved.get(name) != own.get(name)]
         return [f"{name} was {saved.get(name)!r}, and is now {own.get(name)!r}" for name in differing]
+
+    def _meaning(self) -> dict[str, Any]:
+        """Equal for two entries that differ only in what they spell out."""
+        entry = arms.spelled_out(self.algo, self.hyperparams, self.implied)
+        return {**entry, "policy_kwargs": arms.policy_kwargs_of(entry)}
 
     def status(self, root: Path) -> str:
         """``finished``, ``failed``, ``unfinished`` (running or interrupted) or ``waiting``."""
@@ -96,7 +120,7 @@ class Run:
 class Study:
     """
     :param target_scores: By environment, the score whose first reaching the report times
-    :param gym_packages: Modules that register environments
+    :param gym_packages: Modules that register environments and algorithms
     """
 
     title: str
@@ -104,11 +128,17 @@ class Study:
     target_scores: dict[str, float]
     gym_packages: list[str]
 
-    def claim(self, root: Path) -> None:
-        """Make ``root`` this study's folder, unless one of its runs would meet another's files there."""
+    def claim(self, root: Path) -> "Study":
+        """
+        Make ``root`` this study's folder, unless one of its runs would meet another's files there.
+
+        :return: The study as it runs there: with the defaults that the folder was started with
+        """
+        study = self
         if (root / MANIFEST).exists():
-            Study.open(root)
-        for run in self.runs:
+            implied = Study.open(root).runs[0].implied
+            study = dataclasses.replace(self, runs=[dataclasses.replace(run, implied=implied) for run in self.runs])
+        for run in study.runs:
             folder = run.folder(root)
             if differences := run.differences(root):
                 raise ValueError(
@@ -117,7 +147,8 @@ class Study:
                 )
             if not (folder / SETTINGS).exists() and any(folder.glob("[!.]*")):
                 raise ValueError(f"{folder} holds a run that no study made. Use another folder.")
-        write_json(root / MANIFEST, {"format_version": STUDY_FORMAT, **dataclasses.asdict(self)})
+        write_json(root / MANIFEST, {"format_version": STUDY_FORMAT, **dataclasses.asdict(study)})
+        return study
 
     @classmethod
     def open(cls, root: Path) -> "Study":
@@ -125,7 +156,7 @@ class Study:
             raise FileNotFoundError(f"{root} is not a study's folder: it has no {MANIFEST}.")
         manifest = _read_json(root / MANIFEST)
         check_version(str(root / MANIFEST), manifest.pop("format_version"), STUDY_FORMAT)
-        return cls(**{**manifest, "runs": [Run(**run) for run in manifest["runs"]]})
+        return cls(**{**manifest, "runs": [Run.of(run) for run in manifest["runs"]]})
 
 
 def _read_json(file: Path) -> dict[str, Any]:

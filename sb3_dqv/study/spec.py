@@ -1,6 +1,5 @@
 """Turning a study file into its runs. Everything that can be checked without training is checked here."""
 
-import importlib
 import itertools
 import json
 import math
@@ -9,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import yaml
 from rl_zoo3.utils import ALGOS
 
-from sb3_dqv import presets, settings
+from sb3_dqv import presets, settings, zoo
 from sb3_dqv.algorithms import ALGORITHMS
-from sb3_dqv.atari.env import is_atari_name, resolve_atari, squash
+from sb3_dqv.documents import read_document
+from sb3_dqv.envs.atari import is_atari_name, resolve_atari, squash
 from sb3_dqv.study import arms
-from sb3_dqv.study.document import read_document
-from sb3_dqv.study.folder import Run, Study
+from sb3_dqv.study.folder import Run, Study, import_packages
 
 MAX_RUNS = 10_000
 KEYS = (
@@ -24,6 +24,13 @@ KEYS = (
     *("variants", "grid", "evaluation", "gym_packages"),
 )
 EVALUATION_KEYS = ("every", "episodes", "final_episodes", "value_bias")
+
+
+class _Loader(yaml.SafeLoader):
+    """A date in a name stays text."""
+
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _section(name: str, value: Any, keys: Iterable[str] | None = None) -> dict[str, Any]:
@@ -99,10 +106,19 @@ def _own_algos(kind: str, parts: dict[str, dict[str, Any]], algos: dict[str, Any
     return own
 
 
-def _expand(document: dict[str, Any], default_title: str) -> Study:
-    packages = [str(package) for package in _listed(document.get("gym_packages") or [])]
-    for package in packages:
-        importlib.import_module(package)
+def _located(package: str, study_file: Path) -> str:
+    """A module that lies beside the study file or in the working directory, with that folder, so that workers find it too."""
+    top = package.partition(".")[0]
+    for folder in (study_file.resolve().parent, Path.cwd()):
+        if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
+            return str(folder / package)
+    return package
+
+
+def _expand(document: dict[str, Any], path: Path) -> Study:
+    packages = [_located(str(package), path) for package in _listed(document.get("gym_packages") or [])]
+    zoo.register()
+    import_packages(packages)
     algos, envs = _named("algos", document.get("algos"), _algorithm), _named("envs", document.get("envs"), _environment)
     variants = _named("variants", document["variants"], str) if document.get("variants") else {"": {}}
     env_algos, variant_algos = _own_algos("environment", envs, algos), _own_algos("variant", variants, algos)
@@ -140,17 +156,17 @@ def _expand(document: dict[str, Any], default_title: str) -> Study:
             label = ", ".join(
                 f"{name}={value if isinstance(value, dict) else entry.get(name, value)}" for name, value in point.items()
             )
-            cells.append((algo, env, variant, label, entry, _evaluation(evaluation, env, entry["n_timesteps"])))
+            cells.append((algo, env, variant, label, entry, _evaluation(evaluation, env, entry["n_timesteps"]), arms.IMPLIED))
     if len({cell[:4] for cell in cells}) < len(cells):
         raise ValueError("The grid has a value twice.")
     # Seed by seed, so that a study that is still running already compares all its arms.
     runs = [Run(algo, env, seed, *rest) for seed in seeds for algo, env, *rest in cells]  # type: ignore[arg-type]
-    return Study(str(document.get("title") or default_title), runs, targets, packages)
+    return Study(str(document.get("title") or path.stem), runs, targets, packages)
 
 
 def read_study(path: Path) -> Study:
     """Read and check a study file. Every error names the file and its cause."""
     try:
-        return _expand(_section("A study file", read_document(path), KEYS), path.stem)
+        return _expand(_section("A study file", read_document(path, _Loader, str.lower), KEYS), path)
     except (ValueError, ImportError) as error:
         raise ValueError(f"{path}: {error}") from error

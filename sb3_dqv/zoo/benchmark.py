@@ -1,11 +1,10 @@
-"""Making ``rl_zoo3.benchmark`` work from any folder, and score our Atari agents by the no-op regime."""
+"""Scoring agents for ``rl_zoo3.benchmark``: from any folder, and our Atari agents by the no-op regime."""
 
-import functools
 import itertools
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch as th
@@ -15,7 +14,7 @@ from rl_zoo3.utils import get_model_path
 from stable_baselines3.common.monitor import ResultsWriter
 
 from sb3_dqv.algorithms import ALGORITHMS
-from sb3_dqv.atari import evaluate_noop
+from sb3_dqv.evaluation.noop import evaluate_noop
 from sb3_dqv.zoo.runs import SavedAgent
 
 
@@ -36,7 +35,7 @@ def _score_by_noop(options: dict[str, Any]) -> int:
     return 0
 
 
-def _call(command: list[Any]) -> int:
+def score(command: list[Any]) -> int:
     """Stands in for ``subprocess.call(["python", "enjoy.py", ...])``, which needs a checkout of the zoo."""
     arguments = [getattr(word, "gym_id", word) for word in command[2:]]
     options = dict(itertools.pairwise(arguments))
@@ -44,24 +43,19 @@ def _call(command: list[Any]) -> int:
         return _score_by_noop(options)
     if options["--algo"] not in ALGORITHMS and Path("enjoy.py").exists():
         return subprocess.call(command)
+    if packages := [
+        cls.__module__ for name, cls in ALGORITHMS.items() if name == options["--algo"] and cls.__module__ != "__main__"
+    ]:
+        arguments += ["--gym-packages", *packages]  # a user's algorithm is registered by its module
     enjoy = "import sb3_dqv.zoo; sb3_dqv.zoo.register(); from rl_zoo3.enjoy import enjoy; enjoy()"
     return subprocess.call([sys.executable, "-c", enjoy, *arguments])
 
 
-def redirecting(get_trained_models: Any) -> Any:
-    """The benchmark is a script without functions. Its call of ``get_trained_models`` is the one way into it."""
-
-    @functools.wraps(get_trained_models)
-    def wrapper(log_folder: str) -> dict[str, tuple[str, str]]:
-        models, script = get_trained_models(log_folder), sys._getframe(1).f_globals
-        if getattr(script.get("__spec__"), "name", None) == "rl_zoo3.benchmark":
-            script["subprocess"] = SimpleNamespace(call=_call)
-            for name, (algo, env_id) in models.items():
-                if algo in ALGORITHMS:
-                    models[name] = algo, EnvironmentName(env_id)  # it would look for "ALE/Pong-v5" in a subfolder
-                    # It would report the scores that an earlier agent left there.
-                    for stale in Path(script["args"].benchmark_dir, name).glob("*.monitor.csv"):
-                        stale.unlink()
-        return models
-
-    return wrapper
+def clear_scores(folder: Path) -> None:
+    """Remove an earlier benchmark's scores, with their folder. Files of the user's own move to a folder beside it."""
+    for file in folder.glob("*monitor.csv"):
+        file.unlink()
+    if any(folder.glob("*")):
+        folder.rename(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=folder.parent))
+    elif folder.is_dir():
+        folder.rmdir()

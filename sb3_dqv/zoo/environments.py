@@ -4,18 +4,16 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dqv.atari.evaluation import MAX_FRAMES, RandomActions
-from sb3_dqv.masks import publish_masks, record_final_mask
-from sb3_dqv.value_bias import ValueBiasCallback
+from sb3_dqv.evaluation.noop import MAX_FRAMES, RandomActions
+from sb3_dqv.evaluation.value_bias import ValueBiasCallback
 
 
 class EnvManager(ExperimentManager):
-    """Adds action masks, and evaluation by the no-op regime on Atari."""
+    """Adds evaluation by the no-op regime on Atari."""
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         result = super()._preprocess_hyperparams(hyperparams)
@@ -26,15 +24,10 @@ class EnvManager(ExperimentManager):
         return result
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        configured, noop_regime = self.env_wrapper, eval_env and self._is_atari
-
-        def wrap(env: gym.Env) -> gym.Env:
-            env = env if configured is None else configured(env)
-            return RandomActions(env) if noop_regime else record_final_mask(env)
-
-        manager = copy.copy(self)  # trials on several threads share this manager
-        manager.env_wrapper = wrap
-        return publish_masks(super(EnvManager, manager).create_envs(n_envs, eval_env, no_log))
+        manager, configured = copy.copy(self), self.env_wrapper  # trials on several threads share this manager
+        if eval_env and self._is_atari:
+            manager.env_wrapper = lambda env: RandomActions(env if configured is None else configured(env))
+        return super(EnvManager, manager).create_envs(n_envs, eval_env, no_log)
 
 
 def supply_value_bias(manager: ExperimentManager, callbacks: list[BaseCallback], folder: Path | None) -> None:

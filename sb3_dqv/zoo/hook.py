@@ -18,7 +18,7 @@ def _register() -> None:
         register()
     except Exception as error:
         print(
-            f"sb3-dqv could not attach to rl_zoo3, so dqv, dqvmax and ddqn are not available there ({error!r}). "
+            f"sb3-dqv could not attach to rl_zoo3, so --algo may not know its algorithms ({error!r}). "
             f"Set {SWITCH}=1 to stop trying.",
             file=sys.stderr,
         )

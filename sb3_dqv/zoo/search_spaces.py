@@ -1,10 +1,12 @@
 """What ``-optimize`` searches. Every parameter has the name and the unit of its hyperparameter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from sb3_dqv import settings
 
 MLP_SPACE: dict[str, BaseDistribution] = {
     "learning_rate": FloatDistribution(2e-4, 5e-3, log=True),
@@ -31,18 +33,23 @@ def _suggest(trial: optuna.Trial, name: str, distribution: Any) -> Any:
     if isinstance(distribution, CategoricalDistribution):
         return trial.suggest_categorical(name, distribution.choices)
     suggest: Any = trial.suggest_int if isinstance(distribution, IntDistribution) else trial.suggest_float
-    return suggest(name, distribution.low, distribution.high, log=distribution.log)
+    return suggest(name, distribution.low, distribution.high, step=distribution.step, log=distribution.log)
 
 
-def sampler(has_v: bool) -> Callable[[optuna.Trial, int, int, dict[str, Any]], dict[str, Any]]:
+def sampler(
+    has_v: bool, own: Mapping[str, BaseDistribution]
+) -> Callable[[optuna.Trial, int, int, dict[str, Any]], dict[str, Any]]:
     """
     A sampler with the zoo's signature. Its ``additional_args`` may hold ``images`` (search the space for CNNs),
     ``entry`` (the configured hyperparameters) and ``fixed`` (names not to search).
+
+    :param own: What a user's algorithm searches as well
     """
 
     def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
-        space = dict(CNN_SPACE if additional_args.get("images") else MLP_SPACE)
+        space = {**(CNN_SPACE if additional_args.get("images") else MLP_SPACE), **own}
         entry, fixed = additional_args.get("entry", {}), set(additional_args.get("fixed", ()))
+        fixed |= settings.displaced_by(dict.fromkeys(fixed))
         if not has_v:
             fixed.add("v_learning_rate")
         if entry.get("replay_buffer_class") or additional_args.get("using_her_replay_buffer"):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import cloudpickle
 
-from sb3_dqv.algorithms.base import ValueAlgorithm
+from sb3_dqv.algorithms import ValueAlgorithm
 from sb3_dqv.files import atomic_write
 
 BUFFER = "replay_buffer.pkl"

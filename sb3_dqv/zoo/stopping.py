@@ -11,7 +11,7 @@ from types import FrameType
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 
-from sb3_dqv.algorithms.base import ValueAlgorithm
+from sb3_dqv.algorithms import ValueAlgorithm
 from sb3_dqv.zoo.state import save_state
 
 SAVE_SECONDS = 15 * 60
@@ -24,8 +24,6 @@ class StopOnSignal(CallbackList):
 
     :param callbacks: Evaluations. They can take minutes and change nothing, so a signal cuts them short.
     """
-
-    leaves_v_alone = True
 
     def __init__(self, callbacks: list[BaseCallback]) -> None:
         super().__init__(callbacks)
@@ -75,7 +73,6 @@ class KeepState(BaseCallback):
     :param save_freq: Environment steps between two saves, or a negative number
     """
 
-    leaves_v_alone = True
     model: ValueAlgorithm
 
     def __init__(self, folder: Path, env_name: str, save_freq: int) -> None:

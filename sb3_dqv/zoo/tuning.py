@@ -16,6 +16,7 @@ from rl_zoo3.utils import ALGOS, get_callback_list
 
 from sb3_dqv.errors import DivergenceError
 from sb3_dqv.replay.stores import has_images
+from sb3_dqv.terminal import stop_signals
 from sb3_dqv.zoo.environments import EnvManager, supply_value_bias
 
 
@@ -42,7 +43,8 @@ class TuningManager(EnvManager):
 
     def hyperparameters_optimization(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            for number in stop_signals():
+                signal.signal(number, signal.default_int_handler)
         super().hyperparameters_optimization()
 
     def objective(self, trial: optuna.Trial) -> float:

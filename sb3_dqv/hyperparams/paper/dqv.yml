@@ -16,6 +16,7 @@ atari:
   exploration_final_eps: 0.1
   exploration_steps: 1000000
   loss: huber
+  scale_rewards: false
   learning_rate: 2.5e-4
   max_grad_norm: .inf
   # eps is 0.01 / 32², for a loss that is a batch mean. RMSpropTFLike adds it inside the square root, as DeepMind does.

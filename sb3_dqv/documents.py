@@ -1,0 +1,44 @@
+"""The YAML of a study or of zoo entries as plain data, with nothing ambiguous or oversized in it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 100_000  # with aliases expanded
+
+
+def _check(root: yaml.Node, spelling: Callable[[str], str]) -> None:
+    pending = [root]
+    for _ in range(MAX_VALUES):
+        node = pending.pop()
+        if isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                if (name := spelling(str(key.value))) in seen and name != "<<":  # YAML would silently keep the last
+                    raise ValueError(f"The key {key.value!r} appears twice (line {key.start_mark.line + 1}).")
+                seen.add(name)
+                pending.append(value)
+        elif isinstance(node, yaml.SequenceNode):
+            pending.extend(node.value)
+        if not pending:
+            return
+    raise ValueError(f"The file holds more than {MAX_VALUES:,} values, which is the limit.")
+
+
+def read_document(
+    path: Path, loader_class: type[yaml.SafeLoader] = yaml.SafeLoader, spelling: Callable[[str], str] = str
+) -> Any:
+    """:param spelling: Keys that it makes equal count as the same key"""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"The file is larger than {MAX_BYTES:,} bytes, which is the limit.")
+    try:
+        loader = loader_class(path.read_bytes())
+        if (root := loader.get_single_node()) is None:
+            raise ValueError("The file is empty.")
+        _check(root, spelling)
+        return loader.construct_document(root)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"This is not valid YAML: {error}") from error

@@ -1,0 +1,1 @@
+"""What stands between a user's environment and an agent: Atari, MinAtar, action wrappers, masks and vector environments."""

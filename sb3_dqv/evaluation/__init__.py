@@ -1,0 +1,1 @@
+"""Measuring agents: the no-op regime, value bias, and the published scores to stand beside."""

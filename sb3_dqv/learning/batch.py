@@ -1,0 +1,51 @@
+"""A batch of transitions, in the form that targets and losses use."""
+
+from typing import Any, NamedTuple
+
+import torch as th
+
+
+class Batch(NamedTuple):
+    """
+    :param states: Observations, as the networks take them
+    :param actions: Indices into Q's outputs, of shape (batch, 1)
+    :param rewards: Shape (batch, 1). With ``n_steps``, the discounted sum of up to n rewards.
+    :param discounts: Shape (batch, 1): γⁿ, and 0 after a termination
+    :param next_states: The observations that the rewards led to
+    :param next_masks: Their legal actions, of shape (batch, n_actions), if the environment has masks
+    :param unit: The typical size of a value's deviation from the mean, with ``scale_rewards``
+    """
+
+    states: Any
+    actions: th.Tensor
+    rewards: th.Tensor
+    discounts: th.Tensor
+    next_states: Any
+    next_masks: th.Tensor | None = None
+    unit: th.Tensor | None = None
+
+    @classmethod
+    def of(cls, samples: Any, gamma: float, first_action: int, unit: th.Tensor | None) -> "Batch":
+        """From the samples of any SB3 replay buffer."""
+        actions = samples.actions.long()
+        if samples.discounts is None:
+            discounts = th.rsub(samples.dones, gamma, alpha=gamma)  # γ - γ · done
+        else:
+            discounts = (1 - samples.dones) * samples.discounts
+        return cls(
+            samples.observations,
+            actions - first_action if first_action else actions,
+            samples.rewards,
+            discounts,
+            samples.next_observations,
+            getattr(samples, "next_masks", None),
+            unit,
+        )
+
+    def backup(self, next_values: th.Tensor) -> th.Tensor:
+        """r + d · value"""
+        return th.addcmul(self.rewards, self.discounts, next_values if next_values.dim() > 1 else next_values[:, None])
+
+    def legal(self, next_q: th.Tensor) -> th.Tensor:
+        """Q values of the next states in which no masked action can be a maximum."""
+        return next_q if self.next_masks is None else next_q.where(self.next_masks, -th.inf)

@@ -1,0 +1,108 @@
+"""
+The first convolution of images that share a background.
+
+A convolution is linear, so that of an image is that of the background plus that of the difference. In a game with a
+still screen, the difference is zero in most patches, and only the others need to be multiplied.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch as th
+
+from sb3_dqv.learning.cpu import steps
+
+MIN_IMAGES = 8
+MAX_CHANGED = 0.5  # the share of patches beyond which the plain convolution is as fast
+
+
+class Changes(NamedTuple):
+    background: np.ndarray  # (1, height, width, channels)
+    places: np.ndarray  # of the changed patches, among all of the batch
+    differences: np.ndarray  # (changed patches, inputs of a filter), in grey levels
+
+
+def interleaved(images: np.ndarray) -> np.ndarray:
+    """Channel-first bytes as pixels. OpenCV does that about 15 times faster than NumPy or PyTorch."""
+    n, channels, height, width = images.shape
+    if not 1 < channels <= 4:
+        return np.ascontiguousarray(images.transpose(0, 2, 3, 1))
+    return cv2.merge(list(images.reshape(n, channels, -1).swapaxes(0, 1))).reshape(n, height, width, channels)
+
+
+def find_changes(pixels: np.ndarray, kernel: tuple[int, ...], stride: tuple[int, ...]) -> Changes | None:
+    """None if too much differs."""
+    n, height, width, channels = pixels.shape
+    first, second, third = pixels[0], pixels[n // 2], pixels[-1]
+    background = np.maximum(np.minimum(first, second), np.minimum(np.maximum(first, second), third))[None]  # their median
+    if channels in (1, 2, 4):
+        changed = (pixels.view(f"u{channels}") != background.view(f"u{channels}"))[..., 0]
+    else:
+        changed = (pixels != background).any(axis=3)
+    for axis, size in enumerate((height, width)):  # a window's rows, and after a transposition its columns
+        starts = size - kernel[axis] + 1
+        rows = functools.reduce(np.logical_or, (changed[:, i : i + starts : stride[axis]] for i in range(kernel[axis])))
+        changed = np.ascontiguousarray(rows.swapaxes(1, 2))
+    places = np.flatnonzero(changed)
+    if not 0 < len(places) <= MAX_CHANGED * changed.size:
+        return None
+    seen = steps.windows(pixels, kernel, stride)[np.unravel_index(places, changed.shape)].view(np.uint8)
+    usual = np.ascontiguousarray(steps.windows(background, kernel, stride)).view(np.uint8).reshape(changed[0].size, -1)
+    return Changes(background, places, cv2.subtract(seen, usual.take(places % len(usual), axis=0), dtype=cv2.CV_32F))
+
+
+class Analysis:
+    """Remembers the latest batch of images, because Q and V are given the same."""
+
+    def __init__(self) -> None:
+        self._latest: tuple[Any, ...] = (None, None, None)
+
+    def of(self, images: np.ndarray, layer: steps.Convolution) -> tuple[np.ndarray, Changes | None]:
+        if len(images) < MIN_IMAGES or layer.padding != (0, 0):
+            return interleaved(images), None
+        old_images, old_shape, result = self._latest
+        shape = (layer.kernel, layer.stride)
+        if shape != old_shape or not (np.array_equal(images[0], old_images[0]) and np.array_equal(images, old_images)):
+            pixels = interleaved(images)
+            result = pixels, find_changes(pixels, *shape)
+            self._latest = images.copy(), shape, result
+        return result
+
+
+def first_convolution(layer: steps.Convolution, analysis: Analysis, line: Callable[[], tuple[float, Any]]) -> steps.Step:
+    """
+    From channel-first bytes to the outputs of a convolution of ``images · scale + shift``.
+
+    :param line: Gives the scale, and the shift as a channel-first image or None
+    """
+
+    def step(images: np.ndarray, taped: bool) -> tuple[np.ndarray, steps.Back]:
+        (scale, shift), (pixels, changes) = line(), analysis.of(images, layer)
+        inputs = th.from_numpy(pixels if changes is None else changes.background).float().mul_(scale)
+        if shift is not None:
+            inputs += shift.permute(0, 2, 3, 1).contiguous()
+        usual, usual_back = layer(inputs.numpy(), taped)
+        if changes is None:
+            return usual, usual_back
+        n_filters = usual.shape[3]
+        rows = steps.product(changes.differences, layer.filters().reshape(n_filters, -1).T * np.float32(scale))
+        rows += usual.reshape(-1, n_filters).take(changes.places % (usual.size // n_filters), axis=0)
+        outputs = usual.repeat(len(images), axis=0)
+        whole_row = f"V{rows.itemsize * n_filters}"
+        outputs.view(whole_row).reshape(-1)[changes.places] = rows.view(whole_row)[:, 0]
+
+        def back(g: np.ndarray) -> tuple[Any, ...]:
+            _, of_weight, of_bias = usual_back(steps.column_sums(g.reshape(len(g), -1)).reshape(usual.shape))
+            changed = g.reshape(-1, n_filters).take(changes.places, axis=0)
+            return (
+                None,
+                of_weight + layer.of_weight(steps.product(changed.T, changes.differences)) * np.float32(scale),
+                of_bias,
+            )
+
+        return outputs, back
+
+    return step

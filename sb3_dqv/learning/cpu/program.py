@@ -1,0 +1,191 @@
+"""A network of known layers as a list of steps, which notices whatever would make it wrong."""
+
+from operator import getitem
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
+from torch import nn
+from torch.nn.modules import module as modules
+
+from sb3_dqv.learning.cpu import frames, steps
+from sb3_dqv.networks.architectures import SMALL_NETWORKS, BoardCNN, ConvStack, Planes
+from sb3_dqv.networks.centering import Centering
+from sb3_dqv.networks.heads import AdvantageHead, OutputScale
+from sb3_dqv.networks.value import ValueNetwork
+
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = [getattr(modules, f"_global{name}") for name in HOOKS]
+REPLACEABLE = ("forward", "extract_features", "_compiled_call_impl")
+CONVOLUTIONAL = (NatureCNN, ConvStack, BoardCNN, *SMALL_NETWORKS.values())
+ACTIVATIONS = (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid)
+USES_PER_RETRY = 1000
+
+
+def something_watches() -> bool:
+    """True while a hook applies to every module, or autocasting or a mode, as for ``precision``, to every operation."""
+    return any(GLOBAL_HOOKS) or th.is_autocast_enabled("cpu") or th._C._is_torch_function_mode_enabled()
+
+
+class _Unknown(Exception):
+    """The network has something that a program would not reproduce."""
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _Unknown
+
+
+def _layers(module: Any) -> list[Any]:
+    """The layers that a module runs, in their order."""
+    if type(module) is nn.Sequential:
+        return [layer for child in module for layer in _layers(child)]
+    if type(module) in CONVOLUTIONAL:
+        return [*_layers(module.cnn), *_layers(module.linear)]
+    return _layers(module.flatten) if type(module) is FlattenExtractor else [module]
+
+
+def _is_flatten(layer: Any) -> bool:
+    return type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
+
+
+def _convolution(layer: Any, is_first: bool) -> steps.Convolution:
+    _require(type(layer) is nn.Conv2d and layer.bias is not None and not isinstance(layer.padding, str))
+    _require((layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), 1, "zeros"))
+    return steps.Convolution(layer, is_first)
+
+
+def _dense(layers: list[Any], is_first: bool) -> list[steps.Step]:
+    """The next layer, and a ReLU after it. It takes both off the list."""
+    layer = layers.pop(0)
+    _require(type(layer) in (nn.Linear, AdvantageHead) and layer.bias is not None)
+    if type(layer) is AdvantageHead:
+        return [steps.dense(layer, is_first, relu=False), steps.advantages]
+    relu = bool(layers) and type(layers[0]) is nn.ReLU
+    del layers[:relu]
+    return [steps.dense(layer, is_first, relu)]
+
+
+def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis) -> list[steps.Step]:
+    """From observations through the first layer with weights. It takes the layers that it covers off the list."""
+    centering, preprocessor = network.centering, network.preprocessor
+    _require(centering is None or type(centering) is Centering)
+
+    def inputs(obs: np.ndarray) -> np.ndarray:
+        if centering is None and preprocessor.only_converts:
+            return obs
+        return (preprocessor if centering is None else centering.forward)(th.from_numpy(obs)).numpy()
+
+    if _is_flatten(layers[0]):
+        layers.pop(0)
+        return [lambda obs, _: (inputs(obs).reshape(len(obs), -1).astype(np.float32, copy=False), None), *_dense(layers, True)]
+    axis = layers.pop(0).axis if type(layers[0]) is Planes else 0
+    convolution = _convolution(layers.pop(0), is_first=True)
+    if axis == 0 and (centering is not None or preprocessor.divides):
+        line = (lambda: (1 / 255, None)) if centering is None else (lambda: (centering.scale.item(), centering.shift))
+        return [frames.first_convolution(convolution, analysis, line)]
+    to_pixels = {None: lambda x: x[..., None], 0: lambda x: x.transpose(0, 2, 3, 1), 2: lambda x: x}[axis]
+    return [lambda obs, _: (to_pixels(inputs(obs)), None), convolution]
+
+
+def _steps(network: Any, analysis: frames.Analysis) -> list[steps.Step]:
+    _require(type(network) is ValueNetwork and type(network.scale) is OutputScale)
+    for own in map(vars, network.modules()):
+        _require(not any(own[name] for name in HOOKS) and own.keys().isdisjoint(REPLACEABLE))
+    for tensor in (*network.parameters(), *network.buffers()):
+        _require(type(tensor) in (nn.Parameter, th.Tensor) and tensor.is_cpu and tensor.dtype == th.float32)
+        _require(tensor.is_contiguous())
+    layers = [*_layers(network.features_extractor), *_layers(network.head)]
+    # A layer that is used twice, or weights that none of these layers has, would break this.
+    _require([id(weight) for layer in layers for weight in layer.parameters()] == list(map(id, network.parameters())))
+    are_images = not _is_flatten(layers[0])
+    found = _first_steps(network, layers, analysis)
+    while layers:
+        if not are_images and type(layers[0]) in (nn.Linear, AdvantageHead):
+            found += _dense(layers, is_first=False)
+            continue
+        layer = layers.pop(0)
+        if type(layer) is nn.ReLU:
+            found.append(steps.relu)
+        elif type(layer) in ACTIVATIONS or (are_images and type(layer) is nn.MaxPool2d):
+            _require(not getattr(layer, "inplace", False))
+            found.append(steps.by_pytorch(layer))
+        elif are_images:
+            are_images = not _is_flatten(layer)
+            found.append(_convolution(layer, is_first=False) if are_images else steps.flatten)
+        else:
+            _require(type(layer) is nn.LayerNorm and layer.bias is not None and layer.bias.dim() == 1)
+            found.append(steps.layer_norm(layer))
+    return [*found, steps.scale(network.scale)]
+
+
+class Program:
+    """
+    :param network: Any module. If it has a layer that is not known, or a hook, ``steps`` is empty.
+    :param analysis: Shared by the programs of one agent
+    """
+
+    def __init__(self, network: nn.Module, analysis: frames.Analysis) -> None:
+        try:
+            self.steps = _steps(network, analysis)
+        except _Unknown:
+            self.steps = []
+        self.network, self.weights = network, list(network.parameters())
+        self.size = sum(map(th.numel, self.weights)) if self.steps else 0
+        known = [vars(module) for module in network.modules()] if self.steps else []
+        self._dicts = [*known, *(own[name] for own in known for name in HOOKS)]
+        self._children = [own["_modules"] for own in known if own["_modules"]]
+        holders = [own[kind] for own in known for kind in ("_parameters", "_buffers")]
+        places = [(holder, name) for holder in holders for name, tensor in holder.items() if tensor is not None]
+        self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
+        self._children_then, self._state_then = [dict(children) for children in self._children], self._state()
+        self._n_uses = 0
+
+    def _state(self) -> tuple[list[int], ...]:
+        """Changes with a new hook or method, and with a tensor that is replaced or given other memory."""
+        tensors: list[Any] = list(map(getitem, self._holders, self._names))
+        return list(map(len, self._dicts)), list(map(id, tensors)), list(map(th.Tensor.data_ptr, tensors))
+
+    def is_current(self) -> bool:
+        if not self.steps:  # stepping aside is always right, so look again only now and then
+            self._n_uses += 1
+            return self._n_uses < USES_PER_RETRY
+        try:
+            return self._children == self._children_then and self._state() == self._state_then
+        except (KeyError, TypeError):  # a tensor has gone
+            return False
+
+    def forward(self, x: np.ndarray, tape: list[steps.Back] | None = None) -> np.ndarray:
+        """:param tape: Receives the way back"""
+        for step in self.steps:
+            x, back = step(x, tape is not None)
+            if back and tape is not None:
+                tape.append(back)
+        return x
+
+    @staticmethod
+    def backward(tape: list[steps.Back], gradient: th.Tensor) -> list[th.Tensor | None]:
+        """The gradients of the weights, given the one at the outputs."""
+        g, gradients = gradient.numpy(), []  # type: ignore[var-annotated]
+        for back in reversed(tape):
+            g, *own = back(g)
+            gradients[:0] = own
+        return [None if each is None else th.from_numpy(each) for each in gradients]
+
+
+class Taped(th.autograd.Function):
+    """A forward pass that a program has made, as one operation of autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, made: tuple[Program, th.Tensor, np.ndarray, list[steps.Back]], *weights: th.Tensor) -> th.Tensor:
+        ctx.program, ctx.obs, outputs, ctx.tape = made
+        return th.from_numpy(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: th.Tensor) -> tuple[Any, ...]:
+        if not th.is_grad_enabled():
+            return None, *Program.backward(ctx.tape, gradient)
+        weights = [weight for weight in ctx.program.weights if weight.requires_grad]  # a loss differentiates this gradient
+        found = iter(th.autograd.grad(ctx.program.network(ctx.obs), weights, gradient, create_graph=True))
+        return None, *(next(found) if weight.requires_grad else None for weight in ctx.program.weights)

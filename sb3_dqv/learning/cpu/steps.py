@@ -1,0 +1,213 @@
+"""
+Layers as steps on NumPy views of their own weights.
+
+Before it computes anything, a PyTorch operation costs several times a NumPy one, and in a small network that is most of
+the time. So only large products, and the kernels that NumPy lacks, go through PyTorch. Images lie channels last.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+SMALL_PRODUCT = 262_144  # multiplications. Beyond it OpenBLAS starts threads of its own, whatever the user allowed.
+MANY_VALUES = 20_000
+LARGE_WEIGHT = 500_000
+MANY_PATCH_VALUES = 1_500_000  # beyond which oneDNN, which copies no patches, makes up for its set-up
+
+# From the gradient at a step's outputs to the one at its inputs, then those of its weights. It may write into its argument.
+Back = Callable[[np.ndarray], tuple[Any, ...]]
+# From inputs, and whether a way back is wanted, to outputs and that way
+Step = Callable[[np.ndarray, bool], tuple[np.ndarray, Any]]
+
+_ZERO = np.zeros((), np.float32)
+_threshold_backward = th.ops.aten.threshold_backward.grad_input
+_layer_norm_backward = th.ops.aten.native_layer_norm_backward.default
+_convolution_backward = th.ops.aten.convolution_backward.default
+
+
+def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    if left.size * right.shape[1] <= SMALL_PRODUCT:
+        return left.dot(right)
+    return th.mm(th.from_numpy(left), th.from_numpy(right)).numpy()
+
+
+@functools.lru_cache(16)
+def _ones(n: int) -> np.ndarray:
+    return np.ones(n, np.float32)
+
+
+def column_sums(rows: np.ndarray) -> np.ndarray:
+    return _ones(len(rows)).dot(rows) if rows.size < SMALL_PRODUCT // 4 else th.from_numpy(rows).sum(dim=0).numpy()
+
+
+def as_planes(pixels: np.ndarray) -> th.Tensor:
+    return th.from_numpy(pixels.transpose(0, 3, 1, 2))
+
+
+def as_pixels(planes: th.Tensor) -> np.ndarray:
+    return np.ascontiguousarray(planes.numpy().transpose(0, 2, 3, 1))
+
+
+def windows(pixels: np.ndarray, kernel: tuple[int, ...], stride: tuple[int, ...]) -> np.ndarray:
+    """
+    A view of what a convolution sees, of shape (batch, rows, columns, kernel rows). Each kernel row is one item, which
+    NumPy copies in one go.
+    """
+    n, height, width, channels = pixels.shape
+    column = channels * pixels.itemsize
+    shape = (n, (height - kernel[0]) // stride[0] + 1, (width - kernel[1]) // stride[1] + 1, kernel[0])
+    strides = (height * width * column, stride[0] * width * column, stride[1] * column, width * column)
+    return np.ndarray(shape, f"V{kernel[1] * column}", pixels, strides=strides)
+
+
+def affine(rows: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool) -> np.ndarray:
+    """``rows @ weight.T + bias``. Large ones take one call, because threads queue for Python's lock between two."""
+    if rows.size * len(weight) > SMALL_PRODUCT:
+        operands = (th.from_numpy(bias), th.from_numpy(rows), th.from_numpy(weight.T))
+        return (th._addmm_activation if relu else th.addmm)(*operands).numpy()
+    outputs = rows.dot(weight.T)
+    outputs += bias
+    return np.maximum(outputs, _ZERO, out=outputs) if relu else outputs
+
+
+def through_relu(g: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    if g.size < MANY_VALUES:
+        return np.multiply(g, outputs > _ZERO, out=g)
+    tensor = th.from_numpy(g)
+    _threshold_backward(tensor, th.from_numpy(outputs), 0, grad_input=tensor)
+    return g
+
+
+def dense(layer: Any, is_first: bool, relu: bool) -> Step:
+    weight, bias = layer.weight.detach().numpy(), layer.bias.detach().numpy()
+
+    def step(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+        if weight.size < LARGE_WEIGHT:
+            y = affine(x, weight, bias, relu)
+        else:  # MKL shares a product among threads well only if the large factor is on the left
+            y = np.add(product(weight, x.T).T, bias, order="C")
+            y = np.maximum(y, _ZERO, out=y) if relu else y
+
+        def back(g: np.ndarray) -> tuple[Any, ...]:
+            g = through_relu(g, y) if relu else g
+            return None if is_first else product(g, weight), product(g.T, x), column_sums(g)
+
+        return y, back
+
+    return step
+
+
+def layer_norm(layer: Any) -> Step:
+    """By PyTorch's kernels for both ways."""
+    weight, bias = layer.weight.detach(), layer.bias.detach()
+
+    def step(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+        inputs, shape = th.from_numpy(x), weight.shape
+        y, mean, inverse = th.native_layer_norm(inputs, shape, weight, bias, layer.eps)
+
+        def back(g: np.ndarray) -> tuple[Any, ...]:
+            gradients = _layer_norm_backward(th.from_numpy(g), inputs, shape, mean, inverse, weight, bias, [True] * 3)
+            return tuple(gradient.numpy() for gradient in gradients)
+
+        return y.numpy(), back
+
+    return step
+
+
+class Convolution:
+    """A matrix product of patches, which the weight's gradient uses again, or else oneDNN's convolution."""
+
+    def __init__(self, layer: Any, is_first: bool) -> None:
+        self.weight, self.bias = layer.weight.detach().numpy(), layer.bias.detach().numpy()
+        self.kernel, self.stride, self.padding, self.is_first = layer.kernel_size, layer.stride, layer.padding, is_first
+        self._arranged: tuple[Any, Any] = (None, None)
+
+    def filters(self) -> np.ndarray:
+        """The weight channels last. Comparing it with what it was takes a tenth of the time of arranging it."""
+        source, filters = self._arranged
+        if (now := self.weight.tobytes()) != source:
+            filters = np.ascontiguousarray(self.weight.transpose(0, 2, 3, 1))
+            self._arranged = now, filters
+        return filters
+
+    def patches(self, pixels: np.ndarray) -> np.ndarray:
+        """Floats of shape (batch, rows, columns, inputs of a filter)."""
+        if self.padding != (0, 0):
+            (n, height, width, channels), (top, left) = pixels.shape, self.padding
+            pixels, inner = np.zeros((n, height + 2 * top, width + 2 * left, channels), pixels.dtype), pixels
+            pixels[:, top : top + height, left : left + width] = inner
+        copied = np.ascontiguousarray(windows(np.ascontiguousarray(pixels), self.kernel, self.stride))
+        return copied.view(np.uint8 if pixels.dtype == bool else pixels.dtype).astype(np.float32, copy=False)
+
+    def of_weight(self, of_filters: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(of_filters.reshape(len(self.weight), *self.kernel, -1).transpose(0, 3, 1, 2))
+
+    def _by_onednn(self, g: np.ndarray, x: np.ndarray, filters: np.ndarray, wanted: list[bool]) -> list[th.Tensor]:
+        arguments = ([len(filters)], self.stride, self.padding, [1, 1], False, [0, 0], 1, wanted)
+        return _convolution_backward(as_planes(g), as_planes(x), as_planes(filters), *arguments)
+
+    def __call__(self, x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+        filters, n_values = self.filters(), x.size * self.weight[0, 0].size // (self.stride[0] * self.stride[1])
+        rows = None
+        if n_values > MANY_PATCH_VALUES * (1 if taped else 0.3):
+            x = x.astype(np.float32, copy=False)
+            y = as_pixels(th.conv2d(as_planes(x), as_planes(filters), th.from_numpy(self.bias), self.stride, self.padding))
+        else:
+            patches = self.patches(x)
+            rows = patches.reshape(-1, patches.shape[3])
+            y = affine(rows, filters.reshape(len(filters), -1), self.bias, relu=False).reshape(*patches.shape[:3], -1)
+
+        def back(g: np.ndarray) -> tuple[Any, ...]:
+            of_inputs = None if self.is_first else as_pixels(self._by_onednn(g, x, filters, [True, False, False])[0])
+            if rows is None:
+                _, of_weight, of_bias = self._by_onednn(g, x, filters, [False, True, True])
+                return of_inputs, of_weight.contiguous().numpy(), of_bias.numpy()
+            g = g.reshape(len(rows), -1)
+            return of_inputs, self.of_weight(product(g.T, rows)), column_sums(g)
+
+        return y, back
+
+
+def relu(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+    np.maximum(x, _ZERO, out=x)
+    return x, lambda g: (through_relu(g, x),)
+
+
+def by_pytorch(layer: nn.Module) -> Step:
+    """A layer without weights that is one operation of PyTorch's, through its kernels for both ways."""
+
+    def step(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+        to_torch, to_numpy = (as_planes, as_pixels) if x.ndim == 4 else (th.from_numpy, th.Tensor.numpy)
+        with th.set_grad_enabled(taped):
+            y = layer.forward(to_torch(x).requires_grad_(taped))
+
+        def back(g: np.ndarray) -> tuple[Any, ...]:
+            return (to_numpy(y.grad_fn(to_torch(g))),)
+
+        outputs = to_numpy(y.detach())
+        # An activation's kernel may need its outputs, into which a ReLU after it would write.
+        return outputs.copy() if taped and type(layer) is not nn.MaxPool2d else outputs, back
+
+    return step
+
+
+def flatten(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+    """In the order of ``nn.Flatten`` on channel-first images."""
+    n, *sides, channels = x.shape
+    flat = x.transpose(0, 3, 1, 2).reshape(n, -1) if x.size < MANY_VALUES else as_planes(x).reshape(n, -1).numpy()
+    return flat, lambda g: (as_pixels(th.from_numpy(g).view(n, channels, *sides).contiguous(memory_format=th.channels_last)),)
+
+
+def advantages(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+    """What ``AdvantageHead`` does after its dense layer."""
+    y = x[:, 1:] + (x[:, :1] - x[:, 1:].mean(axis=1, keepdims=True))
+    return y, lambda g: (np.hstack([g.sum(axis=1, keepdims=True), g - g.mean(axis=1, keepdims=True)]),)
+
+
+def scale(layer: Any) -> Step:
+    level, unit = layer.level.numpy(), layer.unit.numpy()
+    return lambda x, taped: (x * unit + level, lambda g: (g * unit,))

@@ -1,0 +1,74 @@
+"""Plain PyTorch: the back end that runs anywhere, and that every other must agree with."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.utils import obs_as_tensor
+from torch import nn
+
+
+class Descent(NamedTuple):
+    optimizer: th.optim.Optimizer
+    losses: th.Tensor  # (batch, 1)
+
+
+def _own_copy(obs: Any) -> Any:
+    """A user's layer may write into its input or ``view`` it, and Q and V are given the same states."""
+    if isinstance(obs, dict):
+        return {key: _own_copy(entry) for key, entry in obs.items()}
+    return obs.clone(memory_format=th.contiguous_format)
+
+
+def _weights_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+class Backend:
+    """How a learner runs networks and steps optimisers. A subclass may change the speed of that, and nothing else."""
+
+    name = "reference"
+
+    def training(self, networks: Sequence[nn.Module], batch_size: int) -> contextlib.AbstractContextManager[None]:
+        """Encloses a call of ``learn``, in which these networks, which share no weights, are fitted together."""
+        return contextlib.nullcontext()
+
+    def evaluate(self, network: nn.Module, obs: Any) -> th.Tensor:
+        """``network(obs)``, for a target."""
+        return network(_own_copy(obs))
+
+    def values(self, network: nn.Module, obs: Any, device: th.device) -> np.ndarray:
+        """The same for acting, from tensors or from arrays as an environment gives them."""
+        is_tensor = isinstance(next(iter(obs.values())) if isinstance(obs, dict) else obs, th.Tensor)
+        with th.no_grad():
+            return network(_own_copy(obs if is_tensor else obs_as_tensor(obs, device))).cpu().numpy()
+
+    def forward(self, networks: Sequence[nn.Module], obs: Any, set_mode: Callable[[], None]) -> list[th.Tensor]:
+        """
+        The values of each network, for a loss.
+
+        :param set_mode: To be called before a network that may have a training mode
+        """
+        set_mode()
+        return [network(_own_copy(obs)) for network in networks]
+
+    def descend(self, descents: Sequence[Descent], weights: th.Tensor, max_grad_norm: float) -> None:
+        """Let each optimiser take one step on the sum of ``weights · losses``, once all gradients are known."""
+        for optimizer, losses in descents:
+            optimizer.zero_grad()
+            own = [weight for weight in _weights_of(optimizer) if weight.requires_grad]
+            losses.backward(weights, inputs=own if len(descents) > 1 else None)  # a loss may read the other network
+        for optimizer, _ in descents:
+            self.step(optimizer, max_grad_norm)
+
+    def step(self, optimizer: th.optim.Optimizer, max_grad_norm: float) -> None:
+        if max_grad_norm != math.inf:
+            nn.utils.clip_grad_norm_(_weights_of(optimizer), max_grad_norm)
+        optimizer.step()
+
+    def can_use_bfloat16(self, device: th.device) -> bool:
+        """True if the hardware has instructions for it."""
+        return device.type == "cuda" and th.cuda.is_bf16_supported(including_emulation=False)

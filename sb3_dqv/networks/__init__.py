@@ -1,0 +1,1 @@
+"""The Q and V networks: their architectures, their inputs and their outputs."""

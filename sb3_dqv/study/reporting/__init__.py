@@ -1,0 +1,1 @@
+"""From the logs of a study to its statistics, figures and report."""

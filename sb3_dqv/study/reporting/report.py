@@ -1,0 +1,61 @@
+"""Writing a study's report."""
+
+import base64
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from sb3_dqv import __version__
+from sb3_dqv.files import write_text
+from sb3_dqv.study.reporting import tables
+from sb3_dqv.study.reporting.figures import make_plots
+from sb3_dqv.study.reporting.results import Results
+
+TABLES = (
+    *(tables.final_scores, tables.beside_table_i, tables.human_normalized, tables.score_tests),
+    *(tables.steps_to_score, tables.speed_tests, tables.value_bias, tables.bias_tests),
+    *(tables.grid_search, tables.hyperparameters, tables.every_run),
+)
+
+
+def _cell(value: Any, column: str) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else ""
+    if not isinstance(value, float):
+        return "–" if value is None else str(value)
+    if not math.isfinite(value):
+        return "–" if math.isnan(value) else "∞"
+    if column in ("p", "p (Holm)"):
+        return "< 0.001" if value < 0.001 else f"{value:.3f}"
+    digits = 0 if abs(value) >= 1000 else 1 if abs(value) >= 100 or column == "U" else 2
+    return f"{value:,.{digits}f}".replace("-", "−")
+
+
+def write_report(root: Path) -> Path:
+    """Write ``report.html``, which needs no other file, and its figures and tables as PNG and CSV beside it."""
+    results = Results(root)
+    plots = make_plots(results)
+    for plot in plots.values():
+        (root / f"{plot.name}.png").write_bytes(plot.png)
+    filled = {}
+    for table in (make(results) for make in TABLES):
+        if table.data.empty:
+            (root / f"{table.name}.csv").unlink(missing_ok=True)
+        else:
+            table.write_csv(root)
+            filled[table.name] = table
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
+    templates.filters.update(cell=_cell, base64=lambda png: base64.b64encode(png).decode())
+    page = templates.get_template("report.html").render(
+        results=results,
+        plots=plots,
+        tables=filled,
+        counts=Counter(result.status for result in results.all),
+        has_bias=any(len(result.bias) for result in results.all),
+        version=__version__,
+    )
+    write_text(root / "report.html", page)
+    return root / "report.html"

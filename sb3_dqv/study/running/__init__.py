@@ -1,0 +1,1 @@
+"""Training the runs of a study, on this machine or on Slurm."""

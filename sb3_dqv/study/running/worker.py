@@ -1,0 +1,184 @@
+"""Training and scoring one run of a study, through the zoo."""
+
+import argparse
+import contextlib
+import csv
+import dataclasses
+import signal
+import time
+import traceback
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch as th
+import yaml
+from filelock import FileLock
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import sync_envs_normalization
+
+from sb3_dqv import terminal, zoo
+from sb3_dqv.algorithms import ALGORITHMS
+from sb3_dqv.algorithms.storage import read_model_header
+from sb3_dqv.evaluation.value_bias import ValueBiasCallback
+from sb3_dqv.files import write_text
+from sb3_dqv.study import arms
+from sb3_dqv.study.folder import EPISODES, ERROR, OUTPUT, RESULT, SETTINGS, VALUE_BIAS, Run, import_packages, write_json
+from sb3_dqv.study.running.foreign import ForeignManager
+from sb3_dqv.zoo import state
+from sb3_dqv.zoo.manager import DQVManager
+
+STOP_SIGNALS = terminal.stop_signals()
+FINAL_SEED_OFFSET = 2**31  # the final episodes start in states that no run of a study trained on
+
+
+class EpisodeLog(BaseCallback):
+    """Appends the step, the training seconds and the score of each training episode, across interruptions."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self.file = file
+
+    def _on_training_start(self) -> None:
+        if not self.file.exists():
+            self.file.write_text("step,seconds,score\n")
+        rows = self.file.read_text().splitlines()[1:]
+        self._start = time.monotonic() - (float(rows[-1].split(",")[1]) if rows else 0)
+
+    def _on_step(self) -> bool:
+        for info in self.locals["infos"]:
+            if "episode" in info:
+                with self.file.open("a", newline="") as file:
+                    csv.writer(file).writerow(
+                        (self.num_timesteps, f"{time.monotonic() - self._start:.3f}", info["episode"]["r"])
+                    )
+        return True
+
+
+def _rewind(folder: Path, step: int) -> None:
+    """Drop what an earlier attempt logged after ``step``, where this one starts."""
+    for file in (folder / EPISODES, folder / VALUE_BIAS):
+        if file.exists():
+            lines = [line for line in file.read_text().splitlines(keepends=True) if line.endswith("\n")]
+            kept = [line for line in lines[1:] if int(line.split(",")[0]) <= step]
+            write_text(file, "".join(lines[:1] + kept)) if kept else file.unlink()
+    for file in folder.glob("*.monitor.csv"):
+        if step == 0:
+            file.unlink()
+        elif file.name.count(".") == 2:  # the zoo would overwrite it, and its plots read every Monitor file
+            file.replace(file.with_name(f"before-{step}.{file.name}"))
+
+
+def _keep_evaluations(callback: EvalCallback, file: Path, step: int) -> None:
+    with contextlib.suppress(OSError, EOFError, zipfile.BadZipFile), np.load(file) as saved:
+        kept = saved["timesteps"] <= step
+        callback.evaluations_timesteps = saved["timesteps"][kept].tolist()
+        callback.evaluations_results = saved["results"][kept].tolist()
+        callback.evaluations_length = saved["ep_lengths"][kept].tolist()
+        callback.best_mean_reward = max(map(np.mean, callback.evaluations_results), default=-np.inf)  # type: ignore[assignment]
+
+
+def _make_manager(run: Run, folder: Path, device: str, resume_from: Path | None) -> Any:
+    config = folder / "hyperparams.yml"
+    write_text(config, yaml.safe_dump({run.env: arms.spelled_out(run.algo, run.hyperparams, run.implied)}))
+    arguments = argparse.Namespace(algo=run.algo, env=run.env, seed=run.seed, env_kwargs=run.hyperparams.get("env_kwargs"))
+    manager = (DQVManager if run.algo in ALGORITHMS else ForeignManager)(
+        arguments,
+        run.algo,
+        run.env,
+        str(folder.parents[1]),
+        eval_freq=run.evaluation["every"],
+        n_eval_episodes=run.evaluation["episodes"],
+        trained_agent=str(resume_from or ""),
+        seed=run.seed,
+        log_interval=-2,
+        verbose=0,
+        device=device,
+        config=str(config),
+    )
+    manager.save_path, manager.params_path = str(folder), str(folder / run.env_name)
+    return manager
+
+
+def _final_scores(run: Run, manager: Any, model: Any) -> list[float]:
+    n_episodes = run.evaluation["final_episodes"]
+    manager.seed = (run.seed * 16 + FINAL_SEED_OFFSET) % (2**32 - 16)
+    with contextlib.closing(manager.create_envs(min(n_episodes, 10), eval_env=True)) as env:
+        if model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(model.get_env(), env)
+        scores: Any = evaluate_policy(model, env, n_episodes, manager.deterministic_eval, return_episode_rewards=True)[0]
+    return [float(score) for score in scores]
+
+
+def _train(run: Run, folder: Path, device: str, stop_signals: tuple[int, ...]) -> int | None:
+    """Return the signal that stopped the run early, if one did."""
+    state.finish_move(folder)
+    model_file, ours = folder / f"{run.env_name}.zip", run.algo in ALGORITHMS
+    step = read_model_header(model_file)["num_timesteps"] if ours and model_file.exists() else 0
+    _rewind(folder, step)
+    set_random_seed(run.seed)
+    manager = _make_manager(run, folder, device, model_file if step else None)
+    manager.stop_signals, manager.may_be_finished = stop_signals, True
+    model, _ = manager.setup_experiment()
+
+    evaluations = manager.stopper.callbacks if ours else manager.callbacks
+    for callback in evaluations:
+        if isinstance(callback, EvalCallback):
+            _keep_evaluations(callback, folder / "evaluations.npz", step)
+    if run.evaluation["value_bias"] and (ours or arms.is_dqn_like(run.algo)):
+        every, n_episodes = run.evaluation["every"], run.evaluation["episodes"]
+        eval_env = manager.create_envs(min(n_episodes, 10), eval_env=True)
+        evaluations.append(ValueBiasCallback(eval_env, every, n_episodes, folder / VALUE_BIAS, 3 * n_episodes))
+    manager.callbacks.insert(0, EpisodeLog(folder / EPISODES))
+    manager.learn(model)
+    if ours and manager.stopper.signal is not None:
+        return manager.stopper.signal
+    write_json(folder / RESULT, {"n_timesteps": model.num_timesteps, "scores": _final_scores(run, manager, model)})
+    (folder / state.BUFFER).unlink(missing_ok=True)  # a finished run has no more use for its gigabytes
+    return None
+
+
+def execute(
+    run: Run, root: Path, gym_packages: list[str], threads: int, device: str, stop_signals: tuple[int, ...] = STOP_SIGNALS
+) -> int | None:
+    """
+    Bring a run to its end, or to the next of ``stop_signals``. A failure is recorded in the run's folder, not raised.
+
+    :return: The signal that stopped it, if one did
+    """
+    received = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    for number in stop_signals:
+        signal.signal(number, interrupt)
+    folder = run.folder(root)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        # A second study on the same folder waits here, and then finds the run finished.
+        with FileLock(folder / ".lock"):
+            if run.status(root) == "finished" or run.differences(root):
+                return None
+            write_json(folder / SETTINGS, dataclasses.asdict(run))
+            (folder / ERROR).unlink(missing_ok=True)
+            with (
+                (folder / OUTPUT).open("a", 1, "utf-8") as log,
+                contextlib.redirect_stdout(log),
+                contextlib.redirect_stderr(log),
+            ):
+                try:
+                    zoo.register()
+                    import_packages(gym_packages)
+                    th.set_num_threads(threads)
+                    return _train(run, folder, device, stop_signals)
+                except Exception as error:
+                    traceback.print_exc()
+                    write_text(folder / ERROR, f"{type(error).__name__}: {error}\n")
+                    return None
+    except KeyboardInterrupt:
+        return received[0] if received else signal.SIGINT
