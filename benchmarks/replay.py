@@ -34,7 +34,6 @@ for size in args.sizes:
         for obs, action, next_obs, done, reward in zip(*(column.numpy() for column in batch[:5]), strict=True):
             buffer.add(obs[None], next_obs[None], action, reward, done, [{}])
     used = psutil.Process().memory_info().rss - start
-    buffer.channels_last = True
     # Processor time, which other programs disturb less than wall time.
     seconds = min(timeit.repeat(lambda: buffer.sample(32), timer=time.thread_time, number=500, repeat=5)) / 500
     print(f"{size:>9,} transitions: {used / size:,.0f} bytes each, {1e6 * seconds:.0f} µs per batch of 32", flush=True)

@@ -1,7 +1,6 @@
 """
 Scores that need no study:
 
-    python benchmarks/scores.py defaults --csv defaults.csv  # the classes' bare defaults, 100k steps of CartPole
     python benchmarks/scores.py random --csv random.csv      # random play on Table I's games, by the no-op regime
     python benchmarks/scores.py pong --csv pong.csv          # DQV-Max's bare defaults on Pong, stopped after two hours
 """
@@ -14,29 +13,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch as th
-from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.callbacks import ConvertCallback
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 
-from sb3_dqv import DQVMax, atari, evaluate_noop, make_atari_env
+from sb3_dqv import DQVMax, evaluate_noop, make_atari_env
+from sb3_dqv.envs import atari
 from sb3_dqv.evaluation.reference import TABLE_I
 
 
-def final_score(model: Any, env_id: str, seed: int) -> float:
-    env = make_vec_env(env_id, 25, seed=1000 * seed)
-    return round(float(evaluate_policy(model, env, 100)[0]), 2)  # type: ignore[arg-type]
-
-
-def default_scores(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    for seed in args.seeds:
-        for algo in args.algos or ("dqv", "dqvmax"):
-            model = ALGOS[algo]("MlpPolicy", "CartPole-v1", seed=seed, **({"loss": args.loss} if args.loss else {})).learn(1e5)
-            yield {"algo": algo, "loss": model.loss, "seed": seed, "score": final_score(model, "CartPole-v1", seed)}
-
-
 def random_scores(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    atari.env.FRAMES_PER_ACTION = args.frames
+    atari.FRAMES_PER_ACTION = args.frames
     for game in args.games or TABLE_I:
         result = evaluate_noop(None, game, verbose=False)
         error = np.std(result.scores, ddof=1) / np.sqrt(len(result.scores))
@@ -65,13 +50,11 @@ def pong_scores(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    kinds = {"defaults": default_scores, "random": random_scores, "pong": pong_scores}
+    kinds = {"random": random_scores, "pong": pong_scores}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--csv", required=True)
     parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103, 104, 105])
-    parser.add_argument("--algos", nargs="+")
-    parser.add_argument("--loss", help="for defaults: another loss")
     parser.add_argument("--games", nargs="+", help="for random: ALE's names")
     parser.add_argument("--frames", type=int, default=4, help="for random: frames per action")
     parser.add_argument("--minutes", type=float, default=120, help="for pong: when to stop")

@@ -64,6 +64,7 @@ def model_header(header: dict[str, Any]) -> dict[str, Any]:
     ramps = dict.fromkeys(("learning_rate", "v_learning_rate", "priority_beta"), line)
     return {
         "equations": old["algorithm"],
+        "v_rate_is_ours": old["v_learning_rate"] == old["learning_rate"],  # then V had no rate of its own
         "chosen_policy_kwargs": {name: value for name, value in defaults.items() if name not in old["policy_kwargs"]},
         "clock": {
             "run_id": old.pop("_run_id", ""),
@@ -102,3 +103,9 @@ def study_run(stored: dict[str, Any]) -> dict[str, Any]:
     """A folder of format 1 goes on with the defaults that the classes had then, so that its runs stay comparable."""
     networks = {"he_init": False, "center_images": False, "layer_norm": False}
     return {"implied": {"policy_kwargs": networks, "scale_rewards": False, "batch_size": 32}, **stored}
+
+
+def study_entry(new: dict[str, Any], stored: dict[str, Any], implied: dict[str, Any]) -> dict[str, Any]:
+    """In a folder of format 1, a study's learning_rate did not displace the rate that our entry gives V."""
+    is_old = implied == study_run({})["implied"]
+    return {"v_learning_rate": stored["v_learning_rate"], **new} if is_old and "v_learning_rate" in stored else new

@@ -20,6 +20,11 @@ def file_of(algo: str, preset: str = "") -> Path:
     return FOLDER / preset / f"{BORROWED.get(algo, algo)}.yml"
 
 
+def are_ours(config: str) -> bool:
+    """True if what ``-conf`` names ships with the package."""
+    return config.startswith(f"{__name__}.") or Path(config).resolve().is_relative_to(FOLDER.resolve())
+
+
 def names() -> set[str]:
     """The algorithms that have entries."""
     return {*BORROWED, *(file.stem for file in FOLDER.glob("*.yml"))}

@@ -5,7 +5,7 @@ import difflib
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -118,19 +118,16 @@ PARSERS: dict[str, Parser] = {
     "stats_window_size": count,
     "seed": _optional(partial(count, low=0, high=2**32 - 1)),
 }
-# Each of the first would be in vain, in whole or in part, beside the second from an entry or a file.
-DISPLACES = {"learning_rate": "v_learning_rate", "exploration_fraction": "exploration_steps"}
 
 
-def displaced_by(given: Mapping[str, Any]) -> set[str]:
-    """The settings that fall back to their default when these are given on top of others."""
-    return {loser for winner, loser in DISPLACES.items() if winner in given and loser not in given}
+def displaced_by(given: Collection[str], v_rate_is_ours: bool) -> set[str]:
+    """
+    The settings of an entry or a file that fall back to their default when these are given, or the given would be in vain.
 
-
-def overlay(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings with others on top."""
-    displaced = displaced_by(above)
-    return {**{name: value for name, value in below.items() if name not in displaced}, **above}
+    :param v_rate_is_ours: V's rate comes from an entry that we ship. One that the user chose stays.
+    """
+    losers = {"exploration_fraction": "exploration_steps", **({"learning_rate": "v_learning_rate"} if v_rate_is_ours else {})}
+    return {loser for winner, loser in losers.items() if winner in given and loser not in given}
 
 
 def arguments_of(cls: type) -> dict[str, Any]:

@@ -78,5 +78,5 @@ def test_a_study_folder_of_format_1_opens_and_a_newer_one_is_refused(tmp_path, c
     folder = shutil.copytree(ROOT / "tests/fixtures/format-1/study", tmp_path / "study")
     assert cli.main(["report", str(folder)]) == 0
     assert pd.read_csv(folder / "runs.csv")["status"].tolist() == ["finished"] * 2
-    (folder / "study.json").write_text('{"format_version": 2}')
+    (folder / "study.json").write_text('{"format_version": 9}')
     assert cli.main(["report", str(folder)]) == 2 and "newer" in capsys.readouterr().err

@@ -129,8 +129,13 @@ def test_a_given_rate_also_holds_for_v(script, tmp_path):
     file = tmp_path / "logs/dqvmax/CartPole-v1_1/CartPole-v1.zip"
     model = DQVMax.load(file)
     assert model.v_lr_schedule(1) == 1e-6 and rates(model)[1] <= 1e-6 and model.learning_starts == 0
+    script("train", "--algo dqvmax --env Pendulum-v1 -n 20 --eval-freq -1")
+    file = tmp_path / "logs/dqvmax/Pendulum-v1_1/Pendulum-v1.zip"
+    script("train", f"--algo dqvmax --env Pendulum-v1 -n 20 --eval-freq -1 -i {file} -params learning_rate:1e-6")
+    loaded = [DQVMax.load(file), DQVMax.load(file, learning_rate=1e-6), DQVMax.load(str(file).replace("v1_1", "v1_2"))]
+    assert [model.v_lr_schedule(1) for model in loaded] == [2.33e-4, 1e-6, 1e-6]
     DQV("MlpPolicy", envs.Walk(), v_learning_rate=0.5).save(tmp_path / "own")
-    assert [DQV.load(tmp_path / "own", **given).v_lr_schedule(1) for given in ({}, {"learning_rate": 0.25})] == [0.5, 0.25]
+    assert DQV.load(tmp_path / "own", learning_rate=0.25).v_lr_schedule(1) == 0.5  # a rate that the user chose goes on
 
 
 def test_a_key_that_stands_twice_in_an_entry_is_refused(script, tmp_path):

@@ -199,6 +199,7 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         self.chosen_policy_kwargs: dict[str, Any] | None = None  # saved, so that `load` builds the networks that it had
         self.chosen_precision = "float32"
         self.uses_masks = False
+        self.v_rate_is_ours = False  # it comes from an entry that we ship, and so gives way to a learning_rate passed to load
         self.saved_normalization: dict[str, Any] | None = None  # a VecNormalize's state when the file was written
         self.clock, self.learner, self._rollout = Clock(), Learner(self.device), Rollout()
         self._collector: Collector | None = None

@@ -16,14 +16,16 @@ from sb3_dqv.replay.stores import has_images
 FOR_IMAGES = {"learning_rate": 1e-4, "target_update_interval": 1000, "batch_size": 32}
 FOR_CNN = {"he_init": True, "center_images": True}
 FOR_VECTORS = {"learning_rate": 1e-3, "target_update_interval": 250, "batch_size": 64}
-FOR_BOARDS = {"he_init": True}
+FOR_BOARDS = {**FOR_VECTORS, "batch_size": 128}
+FOR_BOARD_CNN = {"he_init": True}
 FOR_MLP = {"layer_norm": True}
 POLICY_ARGUMENTS = (*FOR_CNN, *FOR_MLP)
 
 
 def hyperparameters(space: spaces.Space, env: VecEnv | None) -> dict[str, Any]:
     is_clipped_atari = env is not None and env.has_attr(ATARI_MARK) and env.get_attr("clips_rewards")[0]
-    return {**(FOR_IMAGES if has_images(space) else FOR_VECTORS), "scale_rewards": not is_clipped_atari}
+    by_space = FOR_IMAGES if has_images(space) else FOR_BOARDS if is_board(space) else FOR_VECTORS
+    return {**by_space, "scale_rewards": not is_clipped_atari}
 
 
 def policy_kwargs(policy_class: type, given: dict[str, Any], space: spaces.Space, env: VecEnv | None) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def policy_kwargs(policy_class: type, given: dict[str, Any], space: spaces.Space
     if is_stock_cnn and given.get("normalize_images", True) and is_image_space(space):
         chosen.update(FOR_CNN)
     elif is_stock_cnn and is_board(space, given.get("normalize_images", True)):
-        chosen.update(FOR_BOARDS)
+        chosen.update(FOR_BOARD_CNN)
     shapes_layers = given.keys() & {"net_arch", "activation_fn", "features_extractor_class"}
     if policy_class in (MlpPolicy, MultiInputPolicy) and not shapes_layers and not has_images(space):
         chosen.update(FOR_MLP)

@@ -113,9 +113,11 @@ def checked_overrides(
     if kwargs.get("policy_kwargs", saved["policy_kwargs"]) != saved["policy_kwargs"]:
         raise ValueError(f"policy_kwargs cannot change: they are {saved['policy_kwargs']}, not {kwargs['policy_kwargs']}.")
     given = {**{name: value for name, value in (custom_objects or {}).items() if name in arguments}, **kwargs}
+    if "v_learning_rate" in given:
+        given["v_rate_is_ours"] = False
     if "stats_window_size" in given:
         given["_stats_window_size"] = given.pop("stats_window_size")
-    return {**dict.fromkeys(settings.displaced_by(given)), **given}
+    return {**dict.fromkeys(settings.displaced_by(given, saved["v_rate_is_ours"])), **given}
 
 
 def print_systems(saved: str) -> None:

@@ -87,7 +87,7 @@ def make_entry(algo: str, env: str, preset: str, layers: list[dict[str, Any]]) -
         raise ValueError(f"{algo} has no hyperparameter {name!r}. Set it under the algorithms that do, in `algos`.")
     if isinstance(overrides.get("loss"), str):
         overrides = {**overrides, "loss": overrides["loss"].lower()}
-    displaced = settings.displaced_by(overrides)
+    displaced = settings.displaced_by(overrides, v_rate_is_ours=True)
     entry = clean_entry(_merge({key: value for key, value in entry.items() if key not in displaced}, overrides), known)
     if dqn_like:
         _for_dqn(algo, entry)

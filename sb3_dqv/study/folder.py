@@ -45,7 +45,7 @@ def slug(name: str) -> str:
 @dataclass(frozen=True)
 class Run:
     """
-    One cell of a study.
+    One run of a study.
 
     :param variant: The variant's name; empty without variants
     :param grid_point: The grid's values, such as ``gamma=0.9``; empty without a grid
@@ -71,6 +71,11 @@ class Run:
     def arm(self) -> str:
         label = LABELS.get(self.algo, self.algo.upper())
         return f"{label} ({self.variant})" if self.variant else label
+
+    @property
+    def cell(self) -> tuple[str, ...]:
+        """What it shares with its other seeds."""
+        return self.algo, self.env, self.variant, self.grid_point
 
     @property
     def env_name(self) -> str:
@@ -136,8 +141,17 @@ class Study:
         """
         study = self
         if (root / MANIFEST).exists():
-            implied = Study.open(root).runs[0].implied
-            study = dataclasses.replace(self, runs=[dataclasses.replace(run, implied=implied) for run in self.runs])
+            earlier = Study.open(root).runs
+            entries, implied = {run.cell: run.hyperparams for run in earlier}, earlier[0].implied
+            runs = [
+                dataclasses.replace(
+                    run,
+                    implied=implied,
+                    hyperparams=migrations.study_entry(run.hyperparams, entries.get(run.cell, {}), implied),
+                )
+                for run in self.runs
+            ]
+            study = dataclasses.replace(self, runs=runs)
         for run in study.runs:
             folder = run.folder(root)
             if differences := run.differences(root):

@@ -15,7 +15,7 @@ from rl_zoo3.callbacks import SaveVecNormalizeCallback
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dqv import settings, terminal
+from sb3_dqv import presets, settings, terminal
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.envs import normalization
 from sb3_dqv.errors import DivergenceError
@@ -57,16 +57,20 @@ class DQVManager(TuningManager):
         if self.continue_training:
             self._earlier = EarlierRun(Path(self.trained_agent), ALGORITHMS[self.algo], self.env_name.gym_id)
             base = self._earlier.entry(self._configured_entry)
+            self._v_rate_is_ours = self._earlier.header["v_rate_is_ours"]
             before = self._earlier.arguments.get("eval_env_kwargs") if self._earlier.same_env else None
             self._eval_env_kwargs_args = {**(before or {}), **(self._eval_env_kwargs_args or {})} or None
         else:
             base = self._configured_entry()
             base = base if self.trial_id is None else self.trial_entry(base)
+            self._v_rate_is_ours = self.trial_id is not None or presets.are_ours(self.config)
         overrides = entries.clean_entry(self.custom_hyperparams or {}, known)
         if self.env_kwargs or "env_kwargs" in overrides:
             kept = base.get("env_kwargs") if self.continue_training else None
             overrides["env_kwargs"] = {**(kept or {}), **(overrides.get("env_kwargs") or {}), **self.env_kwargs}
-        entry = entries.clean_entry(settings.overlay(base, overrides), known)
+        self._v_rate_is_ours = self._v_rate_is_ours and "v_learning_rate" not in overrides
+        displaced = settings.displaced_by(overrides, self._v_rate_is_ours)
+        entry = entries.clean_entry({**{name: base[name] for name in base.keys() - displaced}, **overrides}, known)
         self._given = set(overrides)
         self._changed = {name for name, value in overrides.items() if base.get(name, known[name]) != value}
         if self.continue_training:
@@ -127,6 +131,8 @@ class DQVManager(TuningManager):
         is_new = not Path(self.save_path).exists()
         try:
             result: Any = super().setup_experiment()
+            if result is not None:
+                result[0].v_rate_is_ours = self._v_rate_is_ours
             if result is not None and self.continue_training:
                 result[0].planned_clock(self.n_timesteps, reset_num_timesteps=False)
         except Exception:

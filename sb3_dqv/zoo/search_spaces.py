@@ -6,8 +6,6 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
-from sb3_dqv import settings
-
 MLP_SPACE: dict[str, BaseDistribution] = {
     "learning_rate": FloatDistribution(2e-4, 5e-3, log=True),
     "v_learning_rate": FloatDistribution(2e-4, 5e-3, log=True),
@@ -49,7 +47,6 @@ def sampler(
     def sample(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
         space = {**(CNN_SPACE if additional_args.get("images") else MLP_SPACE), **own}
         entry, fixed = additional_args.get("entry", {}), set(additional_args.get("fixed", ()))
-        fixed |= settings.displaced_by(dict.fromkeys(fixed))
         if not has_v:
             fixed.add("v_learning_rate")
         if entry.get("replay_buffer_class") or additional_args.get("using_her_replay_buffer"):
