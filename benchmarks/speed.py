@@ -3,7 +3,8 @@ Steady steps per second of whole training runs, beside SB3's DQN. Run it on an i
 
     python benchmarks/speed.py pong cartpole acrobot --csv speed.csv
 
-Every agent gets the same hyperparameters and number of updates, a process of its own, and its turn in each repeat.
+Every agent gets the same hyperparameters, network and number of updates, a callback that does nothing, a process of its
+own, and its turn in each repeat.
 """
 
 import argparse
@@ -21,17 +22,22 @@ class Workload(NamedTuple):
     env_id: str
     steps: int  # timed, after a warm-up
     hyperparams: dict[str, Any]
+    network: dict[str, Any]  # our policy's arguments, from which DQN gets the same network
     n_envs: int = 1
-    tiny: bool = False
 
 
-PONG = "PongNoFrameskip-v4"
+PONG, BOARD = "PongNoFrameskip-v4", "MinAtar/Seaquest-v1"
+SMALL = {"net_arch": [64, 64]}
 WORKLOADS = {
-    "pong": Workload(PONG, 480, {}),
-    "pong-tiny": Workload(PONG, 800, {}, tiny=True),
-    "pong-8-envs": Workload(PONG, 400, {"train_freq": 1, "gradient_steps": 2}, n_envs=8),
-    "cartpole": Workload("CartPole-v1", 4000, {}),
-    "acrobot": Workload("Acrobot-v1", 800, {"batch_size": 128, "train_freq": 1, "policy_kwargs": {"net_arch": [256, 256]}}),
+    "pong": Workload(PONG, 480, {}, {}),
+    "pong-tiny": Workload(PONG, 800, {}, {"architecture": "tiny"}),
+    "pong-8-envs": Workload(PONG, 400, {"train_freq": 1, "gradient_steps": 2}, {}, n_envs=8),
+    "pong-own-extractor": Workload(PONG, 320, {}, {"features_extractor_class": "own", "net_arch": []}),
+    "enduro": Workload("EnduroNoFrameskip-v4", 400, {}, {}),  # a screen that scrolls
+    "minatar": Workload(BOARD, 2000, {}, {}),
+    "cartpole": Workload("CartPole-v1", 4000, {}, SMALL),
+    "cartpole-own-activation": Workload("CartPole-v1", 4000, {}, {**SMALL, "activation_fn": "own"}),
+    "acrobot": Workload("Acrobot-v1", 800, {"batch_size": 128, "train_freq": 1}, {"net_arch": [256, 256]}),
 }
 COMMON = {
     "learning_rate": 1e-4,
@@ -44,39 +50,59 @@ COMMON = {
     "exploration_final_eps": 0.05,
 }
 WARM_UP = 240  # steps, of which those past learning_starts let libraries compile and allocate
-AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", "dqv+priorities", "dqv+callback", "qrdqn", "sbx")
+# What follows a + is ours alone: DQN has none of it.
+EXTRAS = ("priorities", "layer-norm", "own-loss", "bfloat16")
+AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", *(f"dqv+{extra}" for extra in EXTRAS), "qrdqn", "sbx")
 
 
 def make_agent(agent: str, workload: Workload, device: str) -> Any:
     import sb3_contrib
     import stable_baselines3 as sb3
-    from stable_baselines3.common import env_util, vec_env
+    import torch as th
+    from stable_baselines3.common import env_util, torch_layers, vec_env
 
     import sb3_dqv
-    from sb3_dqv.algorithms import ALGORITHMS
-    from sb3_dqv.networks import TinyCNN
-    from sb3_dqv.study.arms import PLAIN
+    from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm
+    from sb3_dqv.networks.blueprint import Blueprint
+
+    class OwnExtractor(torch_layers.NatureCNN):
+        """To us, any other class."""
+
+    class OwnActivation(th.nn.Module):
+        def forward(self, x: th.Tensor) -> th.Tensor:
+            return x.clamp_min(0)
+
+    class OwnLoss(sb3_dqv.DQV):
+        def v_loss(self, values: th.Tensor, targets: th.Tensor, batch: Any) -> th.Tensor:
+            return th.where(targets > values, 0.7, 0.3) * (targets - values) ** 2
 
     name, _, extra = agent.partition("+")
-    kwargs = {**COMMON, **workload.hyperparams, **({"prioritized_replay": True} if extra == "priorities" else {})}
-    if workload.env_id != PONG:
-        policy, env = "MlpPolicy", env_util.make_vec_env(workload.env_id, workload.n_envs, seed=0)
+    own = {"features_extractor_class": OwnExtractor, "activation_fn": OwnActivation}
+    network = {key: own[key] if value == "own" else value for key, value in workload.network.items()}
+    kwargs = {**COMMON, **workload.hyperparams, "seed": 0}
+    if "NoFrameskip" not in workload.env_id:
+        env = env_util.make_vec_env(workload.env_id, workload.n_envs, seed=0)
     elif name in ALGORITHMS:
-        policy, env = "CnnPolicy", sb3_dqv.make_atari_env(PONG, workload.n_envs, seed=0)
+        env = sb3_dqv.make_atari_env(workload.env_id, workload.n_envs, seed=0)
     else:  # what SB3's documentation tells its users to write
-        policy, env = "CnnPolicy", vec_env.VecFrameStack(env_util.make_atari_env(PONG, workload.n_envs, seed=0), 4)
-    if workload.tiny:
-        theirs = {"features_extractor_class": TinyCNN, "net_arch": []}
-        kwargs["policy_kwargs"] = {"architecture": "tiny"} if name in ALGORITHMS else theirs
-    if name in ALGORITHMS:  # DQN's weights and inputs, not our image defaults
-        kwargs["policy_kwargs"] = {**kwargs.get("policy_kwargs", {}), **PLAIN}
+        env = vec_env.VecTransposeImage(
+            vec_env.VecFrameStack(env_util.make_atari_env(workload.env_id, workload.n_envs, seed=0), 4)
+        )
+    policy = "MlpPolicy" if len(env.observation_space.shape) == 1 else "CnnPolicy"
+    if name in ALGORITHMS:
+        # DQN's weights and inputs, not our defaults
+        network.update(he_init=False, center_images=False, layer_norm=extra == "layer-norm")
+        kwargs.update(prioritized_replay=extra == "priorities", precision="bfloat16" if extra == "bfloat16" else "float32")
+        return (OwnLoss if extra == "own-loss" else ALGORITHMS[name])(
+            policy, env, policy_kwargs=network, device=device, **kwargs
+        )
     if name == "sbx":
         import sbx
 
-        if "policy_kwargs" in kwargs or policy == "MlpPolicy":
-            kwargs["policy_kwargs"] = {"net_arch": kwargs.get("policy_kwargs", {}).get("net_arch", [64, 64])}
-        return sbx.DQN(policy, env, seed=0, **kwargs)
-    return {**ALGORITHMS, "dqn": sb3.DQN, "qrdqn": sb3_contrib.QRDQN}[name](policy, env, seed=0, device=device, **kwargs)
+        return sbx.DQN(policy, env, policy_kwargs=network, **kwargs)
+    network = {"features_extractor_class": ValueAlgorithm.policy_aliases[policy].default_extractor, **network}
+    network = Blueprint(env.observation_space, env.action_space, **network).for_sb3()
+    return {"dqn": sb3.DQN, "qrdqn": sb3_contrib.QRDQN}[name](policy, env, policy_kwargs=network, device=device, **kwargs)
 
 
 def time_one_run(agent: str, workload: Workload, device: str, scale: float) -> dict[str, float]:
@@ -84,9 +110,8 @@ def time_one_run(agent: str, workload: Workload, device: str, scale: float) -> d
 
     model = make_agent(agent, workload, device).learn(WARM_UP)
     steps, updates_before = int(workload.steps * scale) // 8 * 8, model._n_updates
-    callback = (lambda _locals, _globals: True) if agent.endswith("+callback") else None
     start = time.perf_counter()
-    model.learn(steps, callback, reset_num_timesteps=False)
+    model.learn(steps, lambda _locals, _globals: True, reset_num_timesteps=False)
     if th.cuda.is_initialized():
         th.cuda.synchronize()
     return {"steps_per_second": steps / (time.perf_counter() - start), "updates": model._n_updates - updates_before}
@@ -124,7 +149,7 @@ def main() -> None:
         speeds = {agent: [round(run["steps_per_second"], 1) for run in results] for agent, results in runs.items()}
         for agent, values in speeds.items():
             ratio = statistics.median(values) / statistics.median(speeds[args.agents[0]])
-            print(f"{workload:12} {agent:15} {statistics.median(values):8.0f} steps/s {ratio:5.2f}×  {values}", flush=True)
+            print(f"{workload:24} {agent:15} {statistics.median(values):8.0f} steps/s {ratio:5.2f}×  {values}", flush=True)
             if args.csv:
                 with open(args.csv, "a", newline="") as file:
                     header = [] if file.tell() else [("workload", "agent", "device", "steps_per_second")]

@@ -102,10 +102,16 @@ def buffer_state(state: dict[str, Any]) -> dict[str, Any]:
 def study_run(stored: dict[str, Any]) -> dict[str, Any]:
     """A folder of format 1 goes on with the defaults that the classes had then, so that its runs stay comparable."""
     networks = {"he_init": False, "center_images": False, "layer_norm": False}
-    return {"implied": {"policy_kwargs": networks, "scale_rewards": False, "batch_size": 32}, **stored}
+    return {"implied": {"policy_kwargs": networks, "scale_rewards": False, "batch_size": 32, "precision": "float32"}, **stored}
 
 
 def study_entry(new: dict[str, Any], stored: dict[str, Any], implied: dict[str, Any]) -> dict[str, Any]:
-    """In a folder of format 1, a study's learning_rate did not displace the rate that our entry gives V."""
-    is_old = implied == study_run({})["implied"]
-    return {"v_learning_rate": stored["v_learning_rate"], **new} if is_old and "v_learning_rate" in stored else new
+    """The entry that the same study file gave in format 1, if the stored one is of that time."""
+    if implied != study_run({})["implied"]:
+        return new
+    entry = dict(new)
+    if "v_learning_rate" in stored:  # a study's learning_rate did not displace the rate that our entry gives V
+        entry.setdefault("v_learning_rate", stored["v_learning_rate"])
+    if str(stored.get("policy_kwargs")).replace("'pooled', advantage_head=True,", "'pooled',") == new.get("policy_kwargs"):
+        entry["policy_kwargs"] = stored["policy_kwargs"]  # DQV-Max's cpu preset had that head
+    return entry

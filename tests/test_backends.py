@@ -189,7 +189,8 @@ def ran(monkeypatch):
         monkeypatch.setattr(owner, name, staticmethod(wrapper) if owner is Program else wrapper)
 
     assert cpu.fits_this_torch()
-    spy(Program, "backward", "program")
+    spy(Program, "unwind", "program")
+    spy(backend, "TwinPass", "twins")
     spy(adam, "step", "adam")
     spy(cores.Helper, "both", "helper")
     spy(frames, "find_changes", "background")
@@ -206,7 +207,11 @@ CASES = [
     *((DQVMax, Sprite, {"architecture": name, **NARROW}, {*ALL, "background"}) for name in ("separate", "micro")),
     (DQV, Sprite, {"architecture": "pooled", "center_images": False, "he_init": False, **NARROW}, {*ALL, "background"}),
     *((cls, VECTORS, {"architecture": "hard"}, ALL) for cls in (DQV, DQVMax)),
-    *((cls, VECTORS, kwargs, ALL) for cls in (DQV, DQVMax, DDQN, DeepQ) for kwargs in ({}, {"activation_fn": nn.Tanh})),
+    *(
+        (cls, VECTORS, kwargs, ALL)
+        for cls in (DQV, DQVMax, DDQN, DeepQ)
+        for kwargs in ({}, {"net_arch": [8, 6]}, {"activation_fn": nn.Tanh})
+    ),
     *((DQV, VECTORS, {"activation_fn": kind}, ALL) for kind in (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Sigmoid)),
     *((DQVMax, space, {"net_arch": [16], "layer_norm": True}, ALL) for space in (VECTORS, *BOARDS)),
     *((DQV, space, {"rescale_inputs": True}, ALL) for space in (spaces.Box(0, 9, (3,)), spaces.Discrete(4, start=1))),
@@ -229,7 +234,10 @@ def test_the_cpu_back_end_equals_the_reference(cls, space, policy_kwargs, expect
     assert model.learner.backend.name == "cpu"
     assert_updates_agree(model, twin(model), by_learner)
     side_by_side = threads == 2 and cls.has_v and "program" in expected and not model.policy.shares_layers
-    assert ran == expected | ({"helper"} if side_by_side else set())
+    are_twins = (
+        cls.has_v and all(type(layer) in (nn.Linear, nn.ReLU) for layer in model.q_net.head) and len(model.q_net.head) > 1
+    )
+    assert ran == expected | ({"twins" if are_twins else "helper"} if side_by_side else set())
 
 
 class Demanding(DQVMax):
@@ -252,12 +260,12 @@ class Demanding(DQVMax):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("space", [VECTORS, BOARDS[0]])
-def test_a_users_targets_and_losses_compute_the_same_on_both(space, threads, ran):
+@pytest.mark.parametrize(("space", "sharing"), [(VECTORS, "twins"), (BOARDS[0], "helper")])
+def test_a_users_targets_and_losses_compute_the_same_on_both(space, sharing, threads, ran):
     th.set_num_threads(threads)
-    model = make(Demanding, space, {})
+    model = make(Demanding, space, {"layer_norm": False})
     assert_updates_agree(model, twin(model), by_learner)
-    assert ran == {"program", "adam", *(["helper"] if threads == 2 else [])}
+    assert ran == {"program", "adam", *([sharing] if threads == 2 else [])}
 
 
 def halve(module, inputs, output):

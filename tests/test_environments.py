@@ -18,6 +18,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_dqv import DQV, AtariWrapper, DeepQ, DQVMax, FlattenMultiDiscrete, ValueBiasCallback, VecActionMasks, make_atari_env
+from sb3_dqv.envs.stepping import step_owning
 from sb3_dqv.study.running import worker
 from sb3_dqv.study.spec import read_study
 
@@ -262,3 +263,14 @@ def test_what_vec_normalize_has_normalised_is_not_rescaled(tmp_path):
         network = DQV.load(tmp_path / "model").q_net
         features = network.extract_features(network.obs_to_tensor(obs)[0], network.features_extractor)
         assert sorted(features[0].tolist()) == expected
+
+
+def test_our_step_of_a_dummy_vec_env_is_sb3s():
+    ours, theirs = (make_vec_env(limited(InfoMDP, 3), 3, seed=0) for _ in range(2))
+    np.testing.assert_equal(ours.reset(), theirs.reset())
+    steps = [(step_owning(ours, np.zeros(3, int)), theirs.step(np.zeros(3, int))) for _ in range(8)]
+    for info in (info for pair in steps for step in pair for info in step[3] if "episode" in info):
+        del info["episode"]["t"]
+        info.pop("action_mask")  # which SB3 copies only after the reset has written into it
+    np.testing.assert_equal(*zip(*steps, strict=True))
+    np.testing.assert_equal(ours.reset_infos, theirs.reset_infos)

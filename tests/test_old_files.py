@@ -16,9 +16,12 @@ from stable_baselines3 import DQN
 import sb3_dqv
 from sb3_dqv import DDQN, DQV, DQVMax, cli, migrations
 from sb3_dqv.policies import CnnPolicy, MlpPolicy
+from sb3_dqv.study.folder import write_json
+from sb3_dqv.study.spec import read_study
 
 FIRST, SECOND = (ROOT / f"tests/fixtures/format-{version}" for version in (1, 2))
 EXPECTED = json.loads((SECOND / "expected.json").read_text())
+REST = "he_init=True, center_images=True, optimizer_kwargs=dict(eps=1e-5)"
 MODELS = {
     "vectors": (DQV, envs.Walk),
     "images": (DQVMax, lambda: envs.Walk(image=True)),
@@ -106,3 +109,20 @@ def test_every_old_path_finds_its_class():
         for entry in (entry for names in moves.values() for entry in names):
             old, new = entry if isinstance(entry, tuple) else (entry, entry)
             assert pickle.loads(f"csb3_dqv.{module}\n{old}\n.".encode()).__name__ == new
+
+
+@pytest.mark.parametrize(
+    ("text", "then"),
+    [
+        ("envs: [CartPole-v1]\nhyperparams: {learning_rate: 0.5}", {"v_learning_rate": 2e-3}),
+        ("envs: [Pong]\npreset: cpu", {"policy_kwargs": f"dict(architecture='pooled', advantage_head=True, {REST})"}),
+    ],
+)
+def test_a_study_folder_goes_on_though_our_entries_have_changed(text, then, tmp_path):
+    (tmp_path / "study.yml").write_text(f"algos: [dqvmax]\nseeds: 2\n{text}")
+    study = read_study(tmp_path / "study.yml")
+    stored = {name: value for name, value in vars(study.runs[0]).items() if name != "implied"}
+    stored["hyperparams"] = {**{k: v for k, v in stored["hyperparams"].items() if k != "scale_rewards"}, **then}
+    write_json(study.runs[0].folder(tmp_path) / "run.json", stored)
+    write_json(tmp_path / "study.json", {**vars(study), "format_version": 1, "runs": [stored]})
+    assert then.items() <= study.claim(tmp_path).runs[1].hyperparams.items()

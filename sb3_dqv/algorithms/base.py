@@ -31,9 +31,10 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_dqv import settings
 from sb3_dqv.algorithms import buffers, defaults, exploration, storage
 from sb3_dqv.algorithms.clock import BETA, EXPLORATION, Q_RATE, SCHEDULE_OF, V_RATE, Clock, Fading, Plan
-from sb3_dqv.algorithms.collector import Collector, Rollout, check_finite, copy_of
+from sb3_dqv.algorithms.collector import Collector, Rollout, check_finite
 from sb3_dqv.envs import normalization, wrapping
 from sb3_dqv.envs.actions import check_action_space
+from sb3_dqv.envs.stepping import copy_of
 from sb3_dqv.errors import DivergenceError
 from sb3_dqv.files import PathOrStream, atomic_write
 from sb3_dqv.learning import Batch, Learner, Networks

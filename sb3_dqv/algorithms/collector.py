@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
 from sb3_dqv.envs.atari import GAME_KEY
 from sb3_dqv.envs.masks import FINAL_MASK_KEY, INFO_KEY, MaskReader, check_masks
+from sb3_dqv.envs.stepping import step_owning
 from sb3_dqv.envs.vector import RESET_STEP_KEY
 from sb3_dqv.errors import NonFiniteError
 from sb3_dqv.replay.buffer import NEXT_MASK_KEY
@@ -30,11 +31,6 @@ def check_finite(what: str, batch: Any, step: int, first_env: int = 0) -> None:
             f"Environment {env} returned a non-finite {what} ({batch[~finite][0]}) at step {step}. "
             "Training stopped before it reached the replay buffer."
         )
-
-
-def copy_of(obs: Any) -> Any:
-    """An environment may write its next observation into the same array."""
-    return {key: np.array(entry) for key, entry in obs.items()} if isinstance(obs, dict) else np.array(obs)
 
 
 @dataclasses.dataclass
@@ -68,7 +64,7 @@ class Collector:
 
     def step(self, actions: np.ndarray, step: int) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """``env.step``, checked. Each ``info`` gets the mask of the state that the step led to, for the buffer."""
-        obs, rewards, dones, infos = self.env.step(actions)
+        obs, rewards, dones, infos = step_owning(self.env, actions)
         # One bad value spoils a normaliser's statistics, and with them every environment's normalised values.
         check_finite("reward", rewards if self._normalizer is None else self._normalizer.old_reward, step)
         check_finite("observation", obs if self._normalizer is None else self._normalizer.old_obs, step)
@@ -84,7 +80,7 @@ class Collector:
             self._advance_masks(dones, infos, step)
         for info in infos if self.spends_a_step_on_resets else ():
             info[NEXT_MASK_KEY] = info.get(NEXT_MASK_KEY, np.ones(self._n_actions, bool)) & (RESET_STEP_KEY not in info)
-        return copy_of(obs), rewards, dones, infos
+        return obs, rewards, dones, infos
 
     def _advance_masks(self, dones: np.ndarray, infos: list[dict[str, Any]], step: int) -> None:
         anything = np.ones(self._n_actions, bool)

@@ -18,8 +18,6 @@ from sb3_dqv.zoo.entries import ENV_KEYS, clean_entry, config_file, find_entry, 
 NO_PRESET = "none"  # start from the defaults of the classes
 PREPROCESSING_OF = "dqv"  # every arm's environment is built as this algorithm's entry says
 FRAME_BUFFER = "__import__('sb3_dqv').FrameReplayBuffer"  # the zoo evaluates this in a namespace of its own
-# What our classes would add to a network unasked, and the zoo's algorithms would not.
-IMPLIED = {"policy_kwargs": dict.fromkeys(defaults.POLICY_ARGUMENTS, False)}
 
 _entries = functools.cache(read_config)
 
@@ -63,6 +61,12 @@ def _merge(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
         as_code = "{" + ", ".join(f"**{kwargs if isinstance(kwargs, str) else repr(kwargs)}" for kwargs in both) + "}"
         merged["policy_kwargs"] = both[0] | both[1] if all(isinstance(kwargs, dict) for kwargs in both) else as_code  # type: ignore[operator]
     return merged
+
+
+def implied_by(preset: str) -> dict[str, Any]:
+    """Switches off defaults that only our classes have: those for networks, and without a preset the others too."""
+    bare = {"scale_rewards": False, "batch_size": known_keys("dqn")["batch_size"]} if preset == NO_PRESET else {}
+    return {"policy_kwargs": dict.fromkeys(defaults.POLICY_ARGUMENTS, False), **bare}
 
 
 def spelled_out(algo: str, entry: dict[str, Any], implied: dict[str, Any]) -> dict[str, Any]:

@@ -106,6 +106,13 @@ class Run:
         differing = [name for name in sorted(saved.keys() | own.keys()) if saved.get(name) != own.get(name)]
         return [f"{name} was {saved.get(name)!r}, and is now {own.get(name)!r}" for name in differing]
 
+    def going_on_from(self, earlier: "Run | None") -> "Run":
+        """This run with the defaults that its other seeds began with."""
+        if earlier is None:
+            return self
+        entry = migrations.study_entry(self.hyperparams, earlier.hyperparams, earlier.implied)
+        return dataclasses.replace(self, hyperparams=entry, implied=earlier.implied)
+
     def _meaning(self) -> dict[str, Any]:
         """Equal for two entries that differ only in what they spell out."""
         entry = arms.spelled_out(self.algo, self.hyperparams, self.implied)
@@ -137,21 +144,10 @@ class Study:
         """
         Make ``root`` this study's folder, unless one of its runs would meet another's files there.
 
-        :return: The study as it runs there: with the defaults that the folder was started with
+        :return: The study as it runs there: each arm with the defaults that it began with
         """
-        study = self
-        if (root / MANIFEST).exists():
-            earlier = Study.open(root).runs
-            entries, implied = {run.cell: run.hyperparams for run in earlier}, earlier[0].implied
-            runs = [
-                dataclasses.replace(
-                    run,
-                    implied=implied,
-                    hyperparams=migrations.study_entry(run.hyperparams, entries.get(run.cell, {}), implied),
-                )
-                for run in self.runs
-            ]
-            study = dataclasses.replace(self, runs=runs)
+        earlier = {run.cell: run for run in Study.open(root).runs} if (root / MANIFEST).exists() else {}
+        study = dataclasses.replace(self, runs=[run.going_on_from(earlier.get(run.cell)) for run in self.runs])
         for run in study.runs:
             folder = run.folder(root)
             if differences := run.differences(root):

@@ -145,7 +145,7 @@ def _expand(document: dict[str, Any], path: Path) -> Study:
         for env, own in envs.items()
         if "target_score" in own
     }
-    cells = []
+    cells, implied = [], arms.implied_by(preset)
     for env, variant, values in itertools.product(envs, variants, itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
         for algo, narrowest in variant_algos[variant].items():
@@ -156,7 +156,7 @@ def _expand(document: dict[str, Any], path: Path) -> Study:
             label = ", ".join(
                 f"{name}={value if isinstance(value, dict) else entry.get(name, value)}" for name, value in point.items()
             )
-            cells.append((algo, env, variant, label, entry, _evaluation(evaluation, env, entry["n_timesteps"]), arms.IMPLIED))
+            cells.append((algo, env, variant, label, entry, _evaluation(evaluation, env, entry["n_timesteps"]), implied))
     if len({cell[:4] for cell in cells}) < len(cells):
         raise ValueError("The grid has a value twice.")
     # Seed by seed, so that a study that is still running already compares all its arms.

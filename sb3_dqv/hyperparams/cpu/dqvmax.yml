@@ -5,7 +5,7 @@ atari:
     - sb3_dqv.AtariWrapper:
         screen_size: 42
   policy: CnnPolicy
-  policy_kwargs: "dict(architecture='pooled', advantage_head=True, he_init=True, center_images=True, optimizer_kwargs=dict(eps=1e-5))"
+  policy_kwargs: "dict(architecture='pooled', he_init=True, center_images=True, optimizer_kwargs=dict(eps=1e-5))"
   n_timesteps: 1500000
   n_envs: 16
   train_freq: 1  # an update per 16 steps

@@ -13,11 +13,12 @@ from torch.utils.hooks import RemovableHandle
 from sb3_dqv.learning.cpu import adam, cores
 from sb3_dqv.learning.cpu.frames import Analysis
 from sb3_dqv.learning.cpu.program import Program, Taped, something_watches
+from sb3_dqv.learning.cpu.twins import TwinPass, are_twins
 from sb3_dqv.learning.reference import Backend, Descent
 
 # In weights times batch size. Below them, handing work to another thread costs more than it saves.
 WORTH_A_THREAD = 3_000_000
-WORTH_SPLITTING = 30_000_000
+WORTH_SPLITTING = 10_000_000
 MAX_PROGRAMS = 8
 CHAINED = {f"{name}Backward0" for name in ("MseLoss", "SmoothL1Loss", "Gather", "Mul", "Div")}  # what our losses consist of
 
@@ -31,6 +32,7 @@ class CpuBackend(Backend):
         self._programs: dict[nn.Module, Program] = {}
         self._analysis = Analysis()
         self._helper: cores.Helper | None = None
+        self._stacks = False  # Q and V share the cores as twins, not through the helper
         self._n_hooks = 0  # that PyTorch had ever registered at the latest forward pass
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,8 +52,9 @@ class CpuBackend(Backend):
         programs = [program for program in map(self.program_of, networks) if program is not None]
         with contextlib.ExitStack() as stack:
             if len(programs) == 2 and programs[0].size * batch_size >= WORTH_A_THREAD and th.get_num_threads() > 1:
-                self._helper = stack.enter_context(cores.second_team())
-                stack.callback(setattr, self, "_helper", None)
+                stack.callback(vars(self).update, _helper=None, _stacks=False)
+                self._stacks = are_twins(programs)
+                self._helper = None if self._stacks else stack.enter_context(cores.second_team())
             yield
 
     def _each(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -76,32 +79,36 @@ class CpuBackend(Backend):
         if None in programs or not _is_plain(obs):
             return super().forward(networks, obs, set_mode)
         self._n_hooks, rows = RemovableHandle.next_id, obs.numpy().copy()  # a loss may write into its batch
-        tapes: list[Any] = [[] for _ in programs]
-        outputs = self._each([partial(program.forward, rows, tape) for program, tape in zip(programs, tapes, strict=True)])
-        made = zip(programs, outputs, tapes, strict=True)
-        return [Taped.apply((program, obs, output, tape), *program.weights) for program, output, tape in made]
+        twins = TwinPass(programs, rows) if self._stacks and are_twins(programs) else None
+        tapes: list[Any] = twins.tapes if twins else [[] for _ in programs]
+        passes = [partial(program.forward, rows, tape) for program, tape in zip(programs, tapes, strict=True)]
+        made = zip(programs, twins.outputs if twins else self._each(passes), tapes, strict=True)
+        return [Taped.apply((program, obs, output, tape, twins), *program.weights) for program, output, tape in made]
 
     def descend(self, descents: Sequence[Descent], weights: th.Tensor, max_grad_norm: float) -> None:
-        if not all(adam.is_stock(optimizer) for optimizer, _ in descents):
-            return super().descend(descents, weights, max_grad_norm)
-        chains = [self._chain(optimizer, losses) for optimizer, losses in descents]
+        chains: list[Any] = [self._chain(*descent) if adam.is_stock(descent.optimizer) else None for descent in descents]
         if None in chains:
             return super().descend(descents, weights, max_grad_norm)
 
-        def descend_along(optimizer: th.optim.Optimizer, chain: Any) -> None:
-            *operations, (taped, _) = chain
-            gradient = weights
-            for operation, index in operations:
-                gradients = operation(gradient)
-                gradient = gradients[index] if isinstance(gradients, tuple) else gradients
-            for weight, own in zip(taped.program.weights, Program.backward(taped.tape, gradient), strict=True):
+        def finish(
+            optimizer: th.optim.Optimizer, taped: Any, at_outputs: th.Tensor, gradients: list[th.Tensor] | None
+        ) -> None:
+            for weight, own in zip(
+                taped.program.weights, gradients or Program.unwind(taped.tape, at_outputs.numpy())[1], strict=True
+            ):
                 weight.grad = own if weight.requires_grad else None
-            self.step(optimizer, max_grad_norm)
+            if not adam.step(optimizer, max_grad_norm):
+                Backend.step(self, optimizer, max_grad_norm)
 
-        with th.no_grad():
-            self._each(
-                [partial(descend_along, descent.optimizer, chain) for descent, chain in zip(descents, chains, strict=True)]
-            )
+        th._C._set_grad_enabled(False)
+        try:
+            optimizers, ends = [optimizer for optimizer, _ in descents], [chain[-1][0] for chain in chains]
+            at_outputs = [_back_along(chain[:-1], weights) for chain in chains]
+            twins = ends[0].twins if len(ends) == 2 else None
+            gradients = twins.backward(at_outputs) if twins else [None] * len(ends)
+            self._each([partial(finish, *each) for each in zip(optimizers, ends, at_outputs, gradients, strict=True)])
+        finally:
+            th._C._set_grad_enabled(True)
 
     def _chain(self, optimizer: th.optim.Optimizer, losses: th.Tensor) -> list[tuple[Any, int]] | None:
         """
@@ -124,7 +131,7 @@ class CpuBackend(Backend):
         return None if any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights) else [*chain, (node, 0)]
 
     def step(self, optimizer: th.optim.Optimizer, max_grad_norm: float) -> None:
-        with th.no_grad() if th.is_grad_enabled() else contextlib.nullcontext():
+        with th.no_grad():
             stepped = adam.is_stock(optimizer) and adam.step(optimizer, max_grad_norm)
         if not stepped:
             super().step(optimizer, max_grad_norm)
@@ -132,6 +139,13 @@ class CpuBackend(Backend):
     def can_use_bfloat16(self, device: th.device) -> bool:
         checks = (getattr(th.cpu, name, bool) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
         return any(check() for check in checks)
+
+
+def _back_along(chain: list[tuple[Any, int]], gradient: th.Tensor) -> th.Tensor:
+    for operation, index in chain:
+        gradients = operation(gradient)
+        gradient = gradients[index] if isinstance(gradients, tuple) else gradients
+    return gradient
 
 
 def _is_plain(obs: Any) -> bool:

@@ -5,7 +5,6 @@ A convolution is linear, so that of an image is that of the background plus that
 still screen, the difference is zero in most patches, and only the others need to be multiplied.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,10 +41,15 @@ def find_changes(pixels: np.ndarray, kernel: tuple[int, ...], stride: tuple[int,
         changed = (pixels.view(f"u{channels}") != background.view(f"u{channels}"))[..., 0]
     else:
         changed = (pixels != background).any(axis=3)
-    for axis, size in enumerate((height, width)):  # a window's rows, and after a transposition its columns
-        starts = size - kernel[axis] + 1
-        rows = functools.reduce(np.logical_or, (changed[:, i : i + starts : stride[axis]] for i in range(kernel[axis])))
-        changed = np.ascontiguousarray(rows.swapaxes(1, 2))
+    flat = changed.reshape(-1)
+    for size, step in zip(kernel, (width, 1), strict=True):  # each pixel takes in the window that starts at it
+        covered = 1
+        while reach := min(covered, size - covered):
+            flat[: -reach * step] = flat[: -reach * step] | flat[reach * step :]
+            covered += reach
+    changed = flat.reshape(n, height, width)[
+        :, : height - kernel[0] + 1 : stride[0], : width - kernel[1] + 1 : stride[1]
+    ].copy()
     places = np.flatnonzero(changed)
     if not 0 < len(places) <= MAX_CHANGED * changed.size:
         return None
@@ -90,7 +94,7 @@ def first_convolution(layer: steps.Convolution, analysis: Analysis, line: Callab
         n_filters = usual.shape[3]
         rows = steps.product(changes.differences, layer.filters().reshape(n_filters, -1).T * np.float32(scale))
         rows += usual.reshape(-1, n_filters).take(changes.places % (usual.size // n_filters), axis=0)
-        outputs = usual.repeat(len(images), axis=0)
+        outputs = th.from_numpy(usual).expand(len(images), -1, -1, -1).contiguous().numpy()
         whole_row = f"V{rows.itemsize * n_filters}"
         outputs.view(whole_row).reshape(-1)[changes.places] = rows.view(whole_row)[:, 0]
 

@@ -61,10 +61,10 @@ def _dense(layers: list[Any], is_first: bool) -> list[steps.Step]:
     layer = layers.pop(0)
     _require(type(layer) in (nn.Linear, AdvantageHead) and layer.bias is not None)
     if type(layer) is AdvantageHead:
-        return [steps.dense(layer, is_first, relu=False), steps.advantages]
+        return [steps.Dense(layer, is_first, relu=False), steps.advantages]
     relu = bool(layers) and type(layers[0]) is nn.ReLU
     del layers[:relu]
-    return [steps.dense(layer, is_first, relu)]
+    return [steps.Dense(layer, is_first, relu)]
 
 
 def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis) -> list[steps.Step]:
@@ -156,36 +156,41 @@ class Program:
         except (KeyError, TypeError):  # a tensor has gone
             return False
 
-    def forward(self, x: np.ndarray, tape: list[steps.Back] | None = None) -> np.ndarray:
-        """:param tape: Receives the way back"""
-        for step in self.steps:
+    def forward(self, x: np.ndarray, tape: list[steps.Back] | None = None, first: int = 0) -> np.ndarray:
+        """
+        :param tape: Receives the way back
+        :param first: The step to start at
+        """
+        for step in self.steps[first:]:
             x, back = step(x, tape is not None)
             if back and tape is not None:
                 tape.append(back)
         return x
 
     @staticmethod
-    def backward(tape: list[steps.Back], gradient: th.Tensor) -> list[th.Tensor | None]:
-        """The gradients of the weights, given the one at the outputs."""
-        g, gradients = gradient.numpy(), []  # type: ignore[var-annotated]
+    def unwind(tape: list[steps.Back], g: Any) -> tuple[Any, list[th.Tensor]]:
+        """The gradients at a tape's inputs and of its weights, given the one at its outputs."""
+        gradients: list[np.ndarray] = []
         for back in reversed(tape):
             g, *own = back(g)
             gradients[:0] = own
-        return [None if each is None else th.from_numpy(each) for each in gradients]
+        return g, list(map(th.from_numpy, gradients))
 
 
 class Taped(th.autograd.Function):
     """A forward pass that a program has made, as one operation of autograd."""
 
     @staticmethod
-    def forward(ctx: Any, made: tuple[Program, th.Tensor, np.ndarray, list[steps.Back]], *weights: th.Tensor) -> th.Tensor:
-        ctx.program, ctx.obs, outputs, ctx.tape = made
+    def forward(
+        ctx: Any, made: tuple[Program, th.Tensor, np.ndarray, list[steps.Back], Any], *weights: th.Tensor
+    ) -> th.Tensor:
+        ctx.program, ctx.obs, outputs, ctx.tape, ctx.twins = made
         return th.from_numpy(outputs)
 
     @staticmethod
     def backward(ctx: Any, gradient: th.Tensor) -> tuple[Any, ...]:
         if not th.is_grad_enabled():
-            return None, *Program.backward(ctx.tape, gradient)
+            return None, *Program.unwind(ctx.tape, gradient.numpy())[1]
         weights = [weight for weight in ctx.program.weights if weight.requires_grad]  # a loss differentiates this gradient
         found = iter(th.autograd.grad(ctx.program.network(ctx.obs), weights, gradient, create_graph=True))
         return None, *(next(found) if weight.requires_grad else None for weight in ctx.program.weights)

@@ -6,6 +6,7 @@ the time. So only large products, and the kernels that NumPy lacks, go through P
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import nn
 SMALL_PRODUCT = 262_144  # multiplications. Beyond it OpenBLAS starts threads of its own, whatever the user allowed.
 MANY_VALUES = 20_000
 LARGE_WEIGHT = 500_000
-MANY_PATCH_VALUES = 1_500_000  # beyond which oneDNN, which copies no patches, makes up for its set-up
+MANY_PATCH_VALUES = 2_000_000  # beyond which oneDNN, which copies no patches, makes up for its set-up
 
 # From the gradient at a step's outputs to the one at its inputs, then those of its weights. It may write into its argument.
 Back = Callable[[np.ndarray], tuple[Any, ...]]
@@ -24,7 +25,7 @@ Back = Callable[[np.ndarray], tuple[Any, ...]]
 Step = Callable[[np.ndarray, bool], tuple[np.ndarray, Any]]
 
 _ZERO = np.zeros((), np.float32)
-_threshold_backward = th.ops.aten.threshold_backward.grad_input
+threshold_backward = th.ops.aten.threshold_backward.grad_input
 _layer_norm_backward = th.ops.aten.native_layer_norm_backward.default
 _convolution_backward = th.ops.aten.convolution_backward.default
 
@@ -78,27 +79,38 @@ def through_relu(g: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     if g.size < MANY_VALUES:
         return np.multiply(g, outputs > _ZERO, out=g)
     tensor = th.from_numpy(g)
-    _threshold_backward(tensor, th.from_numpy(outputs), 0, grad_input=tensor)
+    threshold_backward(tensor, th.from_numpy(outputs), 0, grad_input=tensor)
     return g
 
 
-def dense(layer: Any, is_first: bool, relu: bool) -> Step:
-    weight, bias = layer.weight.detach().numpy(), layer.bias.detach().numpy()
+class Dense:
+    """A dense layer, with the ReLU after it if there is one."""
 
-    def step(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
-        if weight.size < LARGE_WEIGHT:
-            y = affine(x, weight, bias, relu)
-        else:  # MKL shares a product among threads well only if the large factor is on the left
-            y = np.add(product(weight, x.T).T, bias, order="C")
-            y = np.maximum(y, _ZERO, out=y) if relu else y
+    def __init__(self, layer: Any, is_first: bool, relu: bool) -> None:
+        self.tensor, self.is_first, self.relu = layer.weight.detach(), is_first, relu
+        self.weight, self.bias = self.tensor.numpy(), layer.bias.detach().numpy()
 
-        def back(g: np.ndarray) -> tuple[Any, ...]:
-            g = through_relu(g, y) if relu else g
-            return None if is_first else product(g, weight), product(g.T, x), column_sums(g)
+    def __call__(self, x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back | None]:
+        if (blocks := self._blocks()) is None:
+            y = affine(x, self.weight, self.bias, self.relu)
+        else:
+            y = th.bmm(th.from_numpy(x).expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).flatten(1).numpy() + self.bias
+            y = np.maximum(y, _ZERO, out=y) if self.relu else y
+        return y, functools.partial(self.back, x, y) if taped else None
 
-        return y, back
+    def _blocks(self) -> th.Tensor | None:
+        """A large weight as one block of rows per thread. MKL by itself barely gains from threads when a batch is small."""
+        if self.weight.size < LARGE_WEIGHT or (n_blocks := math.gcd(th.get_num_threads(), len(self.weight))) == 1:
+            return None
+        return self.tensor.view(n_blocks, -1, self.weight.shape[1])
 
-    return step
+    def back(self, x: np.ndarray, y: np.ndarray, g: np.ndarray) -> tuple[Any, ...]:
+        g = through_relu(g, y) if self.relu else g
+        if (blocks := self._blocks()) is None:
+            return None if self.is_first else product(g, self.weight), product(g.T, x), column_sums(g)
+        parts = th.from_numpy(g).unflatten(1, (len(blocks), -1)).transpose(0, 1)
+        of_weight = th.bmm(parts.mT, th.from_numpy(x).expand(len(blocks), -1, -1)).flatten(0, 1)
+        return None if self.is_first else th.bmm(parts, blocks).sum(dim=0).numpy(), of_weight.numpy(), column_sums(g)
 
 
 def layer_norm(layer: Any) -> Step:
@@ -153,7 +165,7 @@ class Convolution:
     def __call__(self, x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
         filters, n_values = self.filters(), x.size * self.weight[0, 0].size // (self.stride[0] * self.stride[1])
         rows = None
-        if n_values > MANY_PATCH_VALUES * (1 if taped else 0.3):
+        if n_values > MANY_PATCH_VALUES * (1 if taped and th.get_num_threads() == 1 else 0.25):
             x = x.astype(np.float32, copy=False)
             y = as_pixels(th.conv2d(as_planes(x), as_planes(filters), th.from_numpy(self.bias), self.stride, self.padding))
         else:
@@ -173,7 +185,7 @@ class Convolution:
 
 
 def relu(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
-    np.maximum(x, _ZERO, out=x)
+    np.maximum(x, _ZERO, out=x) if x.size < MANY_VALUES else th.from_numpy(x).relu_()
     return x, lambda g: (through_relu(g, x),)
 
 
