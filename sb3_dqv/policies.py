@@ -108,7 +108,6 @@ class DQVPolicy(BasePolicy):
             self.add_module(f"{name}_target", getattr(self, name))
         for name, network in online.items():
             self.add_module(name, network)
-        self.shares_layers = with_v and not set(self.q_net.parameters()).isdisjoint(self.v_net.parameters())
         self.set_training_mode(False)
         self._make_optimizers(lr_schedule(1))
 
@@ -171,6 +170,8 @@ class DQVPolicy(BasePolicy):
         """Move each target copy a share ``tau`` of the way to its network. Statistics, as of batch norm, are copied whole."""
         for name in self.target_of:
             online, target = getattr(self, name), getattr(self, f"{name}_target")
+            if tau < 1 and hasattr(target, "move_scale"):  # weights can be averaged only in one unit
+                target.move_scale(online.scale.level, online.scale.unit)
             for source, destination in zip(online.parameters(), target.parameters(), strict=True):
                 destination.lerp_(source, tau)
             for source, destination in zip(online.buffers(), target.buffers(), strict=True):

@@ -20,6 +20,7 @@ from sb3_dqv import DDQN, DQV, DQVMax
 
 _setup_privateuseone_for_python_backend("standin")
 DEVICE, aten = th.device("standin", 0), th.ops.aten
+th.__future__.set_swap_module_params_on_conversion(True)  # `to` then keeps each parameter object, as it does for a GPU
 reads = collections.Counter()
 
 

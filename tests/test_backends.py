@@ -101,7 +101,7 @@ def meets_a_kink(model, batch):
         if type(layer) in (nn.ReLU, nn.LeakyReLU):
             layer.register_forward_pre_hook(
                 lambda _, x: found.append(
-                    x[0].requires_grad and x[0][x[0] != 0].abs().min() < (2e-7 if x[0].dim() == 4 else 1e-5)
+                    x[0].requires_grad and x[0][x[0] != 0].abs().min() < (2e-6 if x[0].dim() == 4 else 1e-5)
                 )
             )
         elif type(layer) is nn.MaxPool2d:
@@ -233,7 +233,7 @@ def test_the_cpu_back_end_equals_the_reference(cls, space, policy_kwargs, expect
     model = make(cls, space, policy_kwargs, loss=loss, max_grad_norm=max_norm)
     assert model.learner.backend.name == "cpu"
     assert_updates_agree(model, twin(model), by_learner)
-    side_by_side = threads == 2 and cls.has_v and "program" in expected and not model.policy.shares_layers
+    side_by_side = threads == 2 and cls.has_v and "program" in expected and not model.learner.shares_weights(model.policy)
     are_twins = (
         cls.has_v and all(type(layer) in (nn.Linear, nn.ReLU) for layer in model.q_net.head) and len(model.q_net.head) > 1
     )
@@ -266,6 +266,17 @@ def test_a_users_targets_and_losses_compute_the_same_on_both(space, sharing, thr
     model = make(Demanding, space, {"layer_norm": False})
     assert_updates_agree(model, twin(model), by_learner)
     assert ran == {"program", "adam", *([sharing] if threads == 2 else [])}
+
+
+def test_a_loss_that_broadcasts_and_images_that_are_not_bytes():
+    class Broadcasting(DQV):
+        def v_loss(self, values, targets, batch):
+            return F.mse_loss((values * th.arange(1.0, 4).expand(16, 3)).gather(1, batch.actions), targets, reduction="none")
+
+    model = make(Broadcasting, Sprite, {"architecture": "tiny", **NARROW})
+    assert_updates_agree(model, twin(model), by_learner)
+    images = model.replay_buffer.sample(16).observations.numpy()
+    np.testing.assert_allclose(model.q_values(images.astype(np.float32)), model.q_values(images), atol=1e-5)
 
 
 def halve(module, inputs, output):

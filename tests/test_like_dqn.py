@@ -258,6 +258,7 @@ def test_an_optimiser_that_is_replaced_or_scheduled(cls):
     model = cls("MlpPolicy", envs.Walk(), **SHORT)
     model.policy.optimizer = th.optim.AdamW(model.policy.parameters())
     assert_learns(model)
+    assert len(model.policy.optimizer.state) == len(list(model.q_net.parameters()))  # it steps nothing but Q
     model, steps = cls("MlpPolicy", envs.Walk(), **SHORT), []
     step = model.policy.optimizer.step
     model.policy.optimizer.step = lambda: steps.append(step())

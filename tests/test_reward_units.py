@@ -9,6 +9,7 @@ from gymnasium import spaces
 from test_equations import STATES, fit, play_uniformly
 
 from sb3_dqv import DQV, DQVMax, make_atari_env
+from sb3_dqv.policies import DQVPolicy
 
 
 def scaled(env, factor):
@@ -55,8 +56,26 @@ def test_a_new_unit_changes_no_value(advantage_head):
     network = DQV("MlpPolicy", envs.Walk(), device="cpu", policy_kwargs={"advantage_head": advantage_head}).q_net
     obs = th.randn(5, 2)
     before = network(obs)
-    network.scale.move(th.tensor(3.0), th.tensor(0.25), network.head[-1])
+    network.move_scale(th.tensor(3.0), th.tensor(0.25))
+    assert network.scale.unit == 0.25
     th.testing.assert_close(network(obs), before)
+
+
+def test_a_frozen_output_layer_and_a_target_copy_keep_their_weights():
+    model = DQVMax("MlpPolicy", envs.Walk(), target_update_interval=10**6)
+    kept = [*model.v_net.head[-1].requires_grad_(False).parameters(), *model.q_net_target.parameters()]
+    before = [weight.clone() for weight in kept]
+    assert model.learn(300).q_net.scale.level != 0 and all(map(th.equal, kept, before))
+
+
+def test_a_network_of_the_users_own_trains_without_a_scale():
+    class Bare(DQVPolicy):
+        def make_q_net(self):
+            network = th.nn.Linear(2, 3)
+            network._predict = lambda obs, deterministic: network(obs).argmax(dim=1)
+            return network
+
+    assert DQV(Bare, envs.Walk()).learn(140)._n_updates == 10
 
 
 def test_clipped_atari_rewards_are_left_as_they_are():

@@ -237,7 +237,11 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         return wrapping.as_vec_env(env, verbose, monitor_wrapper)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        super().set_env(self._like_training(env, self.saved_normalization, self.verbose), force_reset)
+        super().set_env(self._like_training(env, self._normalization(), self.verbose), force_reset)
+
+    def _normalization(self) -> dict[str, Any] | None:
+        normalizer = self._vec_normalize_env
+        return self.saved_normalization if normalizer is None else normalization.state_of(normalizer)
 
     @classmethod
     def _like_training(cls, env: GymEnv | str, saved_normalization: dict[str, Any] | None, verbose: int) -> VecEnv:
@@ -706,8 +710,7 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         snapshot = copy.copy(self)
         vars(snapshot).update(storage.identity(type(self)), clock=dataclasses.asdict(self.clock), _rollout=vars(self._rollout))
         snapshot._saved_streams = self._saved_streams or self._streams_at_stop or global_streams()
-        if self._vec_normalize_env is not None:
-            snapshot.saved_normalization = normalization.state_of(self._vec_normalize_env)
+        snapshot.saved_normalization = self._normalization()
         with atomic_write(path, ".zip") as file:
             super(ValueAlgorithm, snapshot).save(file, exclude, include)
 

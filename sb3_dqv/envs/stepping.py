@@ -20,7 +20,7 @@ def step_owning(venv: VecEnv, actions: np.ndarray) -> VecEnvStepReturn:
     if type(venv) is not DummyVecEnv or None not in venv.buf_obs or "step" in vars(venv) or "step_wait" in vars(venv):
         obs, rewards, dones, infos = venv.step(actions)
         return copy_of(obs), rewards, dones, infos
-    observations, infos = venv.buf_obs[None], []
+    observations, infos = venv.buf_obs[None], []  # type: ignore[index]
     for i, env in enumerate(venv.envs):
         obs, venv.buf_rews[i], terminated, truncated, info = env.step(actions[i])
         venv.buf_dones[i], info["TimeLimit.truncated"] = terminated or truncated, truncated and not terminated

@@ -57,7 +57,7 @@ class GymnasiumVecEnv(VecEnv):
         infos, dones = [_info_of(batched, i) for i in range(self.num_envs)], np.logical_or(terminated, truncated)
         self._scores += rewards
         self._lengths += ~self._resetting
-        for i in np.flatnonzero(self._resetting):
+        for i in np.flatnonzero(self._resetting).tolist():
             infos[i][RESET_STEP_KEY] = True
         for i in np.flatnonzero(dones).tolist():
             if self.mode == AutoresetMode.SAME_STEP:

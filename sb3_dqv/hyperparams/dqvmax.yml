@@ -31,7 +31,7 @@ atari:
   exploration_fraction: 0.1
   exploration_final_eps: 0.01
 
-# The settings of the DQN that Daley et al. (2025) report on, with the algorithm's own target.
+# The settings of the DQN in github.com/brett-daley/reg-duel-q. They have not been tuned or scored here.
 minatar:
   policy: CnnPolicy
   policy_kwargs: "dict(he_init=False, optimizer_kwargs=dict(eps=3.125e-4))"

@@ -11,7 +11,8 @@ from torch import nn
 
 from sb3_dqv.learning import cpu, precision, units
 from sb3_dqv.learning.batch import Batch
-from sb3_dqv.learning.reference import Backend, Descent
+from sb3_dqv.learning.reference import Backend, Descent, weights_of
+from sb3_dqv.networks.heads import OutputScale
 from sb3_dqv.policies import DQVPolicy
 
 Network = Callable[[Any], th.Tensor]
@@ -57,6 +58,11 @@ class _Fit(NamedTuple):
     targets: th.Tensor
 
 
+def _scaled(policy: DQVPolicy, *names: str) -> list[Any]:
+    networks = (getattr(policy, name, None) for name in names)
+    return [network for network in networks if isinstance(getattr(network, "scale", None), OutputScale)]
+
+
 def _column(tensor: th.Tensor) -> th.Tensor:
     return tensor[:, None] if tensor.dim() == 1 else tensor
 
@@ -72,6 +78,7 @@ class Learner:
         self.backend: Backend = cpu.choose() if device.type == "cpu" else Backend()
         self.device, self._has_unit = device, False
         self._mean = th.empty(0)
+        self._sharing: tuple[Any, bool] = (None, False)
         self._unread: dict[str, list[tuple[th.Tensor, th.Tensor, th.Tensor, th.Tensor | None]]] = {"q": [], "v": []}
 
     @property
@@ -106,8 +113,9 @@ class Learner:
         :return: A function that gives Q's TD errors, in the unit that the networks work in
         """
         policy, backend = rule.policy, self.backend
-        fits_units = rule.scale_rewards and self._prepare_units(rule, samples.rewards)
-        unit = policy.q_net.scale.unit if rule.scale_rewards else None
+        scale = getattr(policy.q_net, "scale", None) if rule.scale_rewards else None  # a user's own network may have none
+        unit = scale.unit if isinstance(scale, OutputScale) else None
+        fits_units = unit is not None and self._prepare_units(rule, samples.rewards)
         batch = Batch.of(samples, rule.gamma, int(policy.action_space.start), unit)
         in_precision = precision.hidden_layers_in(rule.chosen_precision, policy)
         if policy.training:  # targets use no dropout, and must not move batch-norm statistics
@@ -116,7 +124,7 @@ class Learner:
             nets = Networks(policy, in_precision(backend.evaluate))
             targets = self._checked_targets(rule.targets(nets, batch), batch, policy.with_v)
             if fits_units:
-                units.follow(self._networks(policy), batch.rewards, targets[0])
+                units.follow(_scaled(policy, "q_net", "v_net"), batch.rewards, targets[0])
 
         def set_mode() -> None:
             if not policy.training:
@@ -125,7 +133,7 @@ class Learner:
         if getattr(policy.set_training_mode, "__func__", None) is not DQVPolicy.set_training_mode:
             set_mode()  # the user's own may do more than switch layers
         importance = getattr(samples, "weights", None)
-        weights = self._shares(batch.rewards.shape[0])
+        weights = self._mean_weights(batch.rewards.shape[0])
         if importance is not None:
             importance = th.as_tensor(importance, dtype=weights.dtype, device=weights.device).reshape(-1, 1)
             weights = weights * importance
@@ -136,7 +144,7 @@ class Learner:
         if policy.with_v:
             fits.append(_Fit("v", policy.v_net, policy.v_optimizer, rule.v_loss, targets[1]))
         # Shared layers take Q's step before V looks at them (section VI of the paper).
-        for together in [[fit] for fit in fits] if policy.shares_layers else [fits]:
+        for together in [[fit] for fit in fits] if self.shares_weights(policy) else [fits]:
             descents = []
             all_values = in_precision(backend.forward)([fit.network for fit in together], batch.states, set_mode)
             for fit, values in zip(together, all_values, strict=True):
@@ -152,26 +160,27 @@ class Learner:
         q_values = self._unread["q"][-1][1]
         return lambda: (targets[0] - q_values).gather(1, batch.actions) / (1 if unit is None else unit)
 
-    def _shares(self, batch_size: int) -> th.Tensor:
-        """The weights of a plain mean."""
+    def shares_weights(self, policy: DQVPolicy) -> bool:
+        """True if the optimisers of Q and V have a weight in common."""
+        optimizers = (policy.optimizer, policy.v_optimizer) if policy.with_v else ()
+        if (key := [(optimizer, len(optimizer.param_groups)) for optimizer in optimizers]) != self._sharing[0]:
+            self._sharing = key, bool(key) and bool(set.intersection(*(set(weights_of(each)) for each in optimizers)))
+        return self._sharing[1]
+
+    def _mean_weights(self, batch_size: int) -> th.Tensor:
         if self._mean.shape[0] != batch_size:
             self._mean = th.full((batch_size, 1), 1 / batch_size, device=self.device)
         return self._mean
 
     def training(self, policy: DQVPolicy, batch_size: int, chosen_precision: str) -> AbstractContextManager[None]:
         """Encloses a call of ``learn``."""
-        is_pair = policy.with_v and not policy.shares_layers and chosen_precision == "float32"
+        is_pair = policy.with_v and not self.shares_weights(policy) and chosen_precision == "float32"
         return self.backend.training([policy.q_net, policy.v_net] if is_pair else [], batch_size)
-
-    @staticmethod
-    def _networks(policy: DQVPolicy) -> list[Any]:
-        names = ("q_net", "v_net", "q_net_target", "v_net_target")
-        return [network for name in names if (network := getattr(policy, name, None)) is not None]
 
     def _prepare_units(self, rule: Rule, rewards: th.Tensor) -> bool:
         """Find a first unit if there is none, and say whether this update fits it. Reading it makes a GPU wait."""
         if not self._has_unit or rule._n_updates % (4 * units.UPDATES_PER_FIT) == 0:
-            units.start(self._networks(rule.policy), rewards)
+            units.start(_scaled(rule.policy, "q_net", "v_net", "q_net_target", "v_net_target"), rewards)
             self._has_unit = bool(rule.policy.q_net.scale.fitted)
         return self._has_unit and rule._n_updates % units.UPDATES_PER_FIT == 0
 

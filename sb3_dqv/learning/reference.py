@@ -23,7 +23,7 @@ def _own_copy(obs: Any) -> Any:
     return obs.clone(memory_format=th.contiguous_format)
 
 
-def _weights_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+def weights_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
@@ -57,16 +57,21 @@ class Backend:
 
     def descend(self, descents: Sequence[Descent], weights: th.Tensor, max_grad_norm: float) -> None:
         """Let each optimiser take one step on the sum of ``weights · losses``, once all gradients are known."""
+        found: list[tuple[th.Tensor, th.Tensor | None]] = []
         for optimizer, losses in descents:
+            for weight, _ in found:  # this loss may read the other network, and must not add to its gradient
+                weight.grad = None
             optimizer.zero_grad()
-            own = [weight for weight in _weights_of(optimizer) if weight.requires_grad]
-            losses.backward(weights, inputs=own if len(descents) > 1 else None)  # a loss may read the other network
+            losses.backward(weights)
+            for weight, gradient in found:
+                weight.grad = gradient
+            found = [(weight, weight.grad) for weight in weights_of(optimizer)]
         for optimizer, _ in descents:
             self.step(optimizer, max_grad_norm)
 
     def step(self, optimizer: th.optim.Optimizer, max_grad_norm: float) -> None:
         if max_grad_norm != math.inf:
-            nn.utils.clip_grad_norm_(_weights_of(optimizer), max_grad_norm)
+            nn.utils.clip_grad_norm_(weights_of(optimizer), max_grad_norm)
         optimizer.step()
 
     def can_use_bfloat16(self, device: th.device) -> bool:

@@ -33,7 +33,7 @@ def start(networks: Iterable[ValueNetwork], rewards: th.Tensor) -> None:
 
 
 def follow(networks: list[ValueNetwork], rewards: th.Tensor, targets: th.Tensor) -> None:
-    """Move the level and the unit of all networks toward those of a batch's targets. No value changes."""
+    """Move the level and the unit of these networks toward those of a batch's targets. No value changes."""
     scale = networks[0].scale
     share = scale.fitted.reciprocal().clamp_min(SHARE)
     reward_size = scale.reward_size.square().lerp(_reward_size(rewards, scale.reward_size).square(), share).sqrt()
@@ -42,6 +42,6 @@ def follow(networks: list[ValueNetwork], rewards: th.Tensor, targets: th.Tensor)
     unit = scale.unit.square().lerp((targets - level).square().mean() + reward_size.square(), share).sqrt()
     unit, fitted = th.where(unit > 0, unit, scale.unit), scale.fitted + 1
     for network in networks:
-        network.scale.move(level, unit, network.head[-1])  # type: ignore[arg-type]
+        network.move_scale(level, unit)
         network.scale.reward_size.copy_(reward_size)
         network.scale.fitted.copy_(fitted)

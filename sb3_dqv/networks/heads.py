@@ -34,13 +34,3 @@ class OutputScale(nn.Module):
 
     def forward(self, outputs: th.Tensor) -> th.Tensor:
         return th.addcmul(self.level, outputs, self.unit)
-
-    @th.no_grad()
-    def move(self, level: th.Tensor, unit: th.Tensor, output_layer: nn.Linear) -> None:
-        """Take a new level and unit, and change the layer before so that all values stay as they are."""
-        output_layer.weight.mul_(self.unit / unit)
-        output_layer.bias.mul_(self.unit / unit)
-        shared = output_layer.bias[:1] if isinstance(output_layer, AdvantageHead) else output_layer.bias
-        shared.add_((self.level - level) / unit)
-        self.level.copy_(level)
-        self.unit.copy_(unit)

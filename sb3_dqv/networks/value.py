@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import nn
 
-from sb3_dqv.networks.heads import OutputScale
+from sb3_dqv.networks.heads import AdvantageHead, OutputScale
 from sb3_dqv.networks.inputs import Preprocessor
 
 
@@ -49,6 +49,21 @@ class ValueNetwork(BasePolicy):
 
     def forward(self, obs: PyTorchObs) -> th.Tensor:
         return self.scale(self.head(self.extract_features(obs, self.features_extractor)))
+
+    def move_scale(self, level: th.Tensor, unit: th.Tensor) -> None:
+        """Take a new level and unit with no change in any value. An output layer that is frozen or unknown keeps the old."""
+        layer = self.head[-1] if isinstance(self.head, nn.Sequential) else None
+        if type(layer) not in (nn.Linear, AdvantageHead):
+            return
+        tensors: Any = (layer.weight, layer.bias)
+        if not all(isinstance(tensor, nn.Parameter) and tensor.requires_grad for tensor in tensors):
+            return
+        weight, bias, scale = *(tensor.detach() for tensor in tensors), self.scale
+        weight.mul_(scale.unit / unit)
+        bias.mul_(scale.unit / unit)
+        (bias[:1] if type(layer) is AdvantageHead else bias).add_((scale.level - level) / unit)
+        scale.level.copy_(level)
+        scale.unit.copy_(unit)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Take the weights of SB3's ``QNetwork`` too, and let weights that come without a scale keep their values."""

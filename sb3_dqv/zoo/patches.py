@@ -4,7 +4,6 @@ Every place at which we change the zoo. None of them changes what the zoo's own 
 tests/test_zoo_assumptions.py has a test for each thing that this file, and our subclasses of its manager, assume of it.
 """
 
-import copy
 import functools
 import importlib
 import inspect
@@ -122,7 +121,7 @@ def add_algorithm(name: Any, algorithm: Any, search_space: Mapping[str, Any] | N
         raise ValueError(f"The name {name!r} is taken by {utils.ALGOS[name].__name__}.")
     ALGORITHMS[name] = utils.ALGOS[name] = algorithm
     hyperparams_opt.HYPERPARAMS_SAMPLER[name] = search_spaces.sampler(algorithm.has_v, search_space or {})  # type: ignore[assignment]
-    hyperparams_opt.HYPERPARAMS_CONVERTER[name] = copy.copy  # a trial's parameters are hyperparameters
+    hyperparams_opt.HYPERPARAMS_CONVERTER[name] = lambda sampled_params: dict(sampled_params)  # they are hyperparameters
 
 
 @functools.cache

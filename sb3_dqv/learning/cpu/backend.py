@@ -20,7 +20,9 @@ from sb3_dqv.learning.reference import Backend, Descent
 WORTH_A_THREAD = 3_000_000
 WORTH_SPLITTING = 10_000_000
 MAX_PROGRAMS = 8
-CHAINED = {f"{name}Backward0" for name in ("MseLoss", "SmoothL1Loss", "Gather", "Mul", "Div")}  # what our losses consist of
+# What our losses consist of. Only autograd's engine can undo broadcasting, so the second two count only with a scalar.
+CHAINED = {f"{name}Backward0" for name in ("MseLoss", "SmoothL1Loss", "Gather")}
+SCALINGS = {"MulBackward0", "DivBackward0"}
 
 
 class CpuBackend(Backend):
@@ -115,9 +117,10 @@ class CpuBackend(Backend):
         The operations from losses back to the program of the optimiser's weights, each with the input that leads on, if they
         are a plain chain. Calling their backward kernels in turn takes less time than starting autograd's engine.
         """
-        chain, node = [], losses.grad_fn
-        while type(node).__name__ in CHAINED:
-            edges = [(index, edge) for index, (edge, _) in enumerate(node.next_functions) if edge is not None]  # type: ignore[union-attr]
+        node: Any = losses.grad_fn if losses.dtype == th.float32 else None
+        chain = []
+        while (kind := type(node).__name__) in CHAINED or (kind in SCALINGS and _is_scalar(node._saved_other)):
+            edges = [(index, edge) for index, (edge, _) in enumerate(node.next_functions) if edge is not None]
             if len(edges) != 1:
                 return None
             chain.append((node, edges[0][0]))
@@ -146,6 +149,10 @@ def _back_along(chain: list[tuple[Any, int]], gradient: th.Tensor) -> th.Tensor:
         gradients = operation(gradient)
         gradient = gradients[index] if isinstance(gradients, tuple) else gradients
     return gradient
+
+
+def _is_scalar(tensor: th.Tensor | None) -> bool:
+    return tensor is not None and tensor.dim() == 0
 
 
 def _is_plain(obs: Any) -> bool:

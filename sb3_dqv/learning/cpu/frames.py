@@ -27,7 +27,7 @@ class Changes(NamedTuple):
 def interleaved(images: np.ndarray) -> np.ndarray:
     """Channel-first bytes as pixels. OpenCV does that about 15 times faster than NumPy or PyTorch."""
     n, channels, height, width = images.shape
-    if not 1 < channels <= 4:
+    if not 1 < channels <= 4 or images.dtype != np.uint8:
         return np.ascontiguousarray(images.transpose(0, 2, 3, 1))
     return cv2.merge(list(images.reshape(n, channels, -1).swapaxes(0, 1))).reshape(n, height, width, channels)
 
@@ -65,7 +65,7 @@ class Analysis:
         self._latest: tuple[Any, ...] = (None, None, None)
 
     def of(self, images: np.ndarray, layer: steps.Convolution) -> tuple[np.ndarray, Changes | None]:
-        if len(images) < MIN_IMAGES or layer.padding != (0, 0):
+        if len(images) < MIN_IMAGES or layer.padding != (0, 0) or images.dtype != np.uint8:
             return interleaved(images), None
         old_images, old_shape, result = self._latest
         shape = (layer.kernel, layer.stride)
@@ -85,7 +85,7 @@ def first_convolution(layer: steps.Convolution, analysis: Analysis, line: Callab
 
     def step(images: np.ndarray, taped: bool) -> tuple[np.ndarray, steps.Back]:
         (scale, shift), (pixels, changes) = line(), analysis.of(images, layer)
-        inputs = th.from_numpy(pixels if changes is None else changes.background).float().mul_(scale)
+        inputs = th.from_numpy(pixels if changes is None else changes.background).to(th.float32, copy=True).mul_(scale)
         if shift is not None:
             inputs += shift.permute(0, 2, 3, 1).contiguous()
         usual, usual_back = layer(inputs.numpy(), taped)
