@@ -51,7 +51,7 @@ COMMON = {
 }
 WARM_UP = 240  # steps, of which those past learning_starts let libraries compile and allocate
 # What follows a + is ours alone: DQN has none of it.
-EXTRAS = ("priorities", "layer-norm", "own-loss", "bfloat16")
+EXTRAS = ("priorities", "defaults", "own-loss", "bfloat16")
 AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", *(f"dqv+{extra}" for extra in EXTRAS), "qrdqn", "sbx")
 
 
@@ -90,8 +90,9 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
         )
     policy = "MlpPolicy" if len(env.observation_space.shape) == 1 else "CnnPolicy"
     if name in ALGORITHMS:
-        # DQN's weights and inputs, not our defaults
-        network.update(he_init=False, center_images=False, layer_norm=extra == "layer-norm")
+        # DQN's weights, inputs and rewards. "defaults" adds ours for vectors.
+        kwargs["scale_rewards"] = extra == "defaults"
+        network.update(he_init=False, center_images=False, layer_norm=extra == "defaults")
         kwargs.update(prioritized_replay=extra == "priorities", precision="bfloat16" if extra == "bfloat16" else "float32")
         return (OwnLoss if extra == "own-loss" else ALGORITHMS[name])(
             policy, env, policy_kwargs=network, device=device, **kwargs

@@ -35,12 +35,14 @@ def _evaluate(args: argparse.Namespace) -> int:
 def _study(args: argparse.Namespace) -> int:
     from sb3_dqv.study.running.runner import run_study
     from sb3_dqv.study.running.slurm import Resources
+    from sb3_dqv.study.running.worker import rehearse
     from sb3_dqv.study.spec import read_study
 
     if not args.slurm and (args.partition or args.gpus or args.cpus or args.memory or args.time_limit):
         raise ValueError("--partition, --gpus, --cpus, --memory and --time-limit need --slurm.")
     study = read_study(args.file)
     if args.check:
+        rehearse(study.runs)
         print(f"{study.title}: {len(study.runs)} runs, {sum(run.n_timesteps for run in study.runs):,} steps in all")
         return 0
     resources = Resources(args.partition, args.gpus, args.cpus or 2, args.memory, args.time_limit or 240, args.jobs)
@@ -86,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     study.set_defaults(run=_study)
     study.add_argument("file", type=Path, help="the study's YAML file")
     study.add_argument("-f", "--folder", type=Path, help="where the runs go (default: runs/ and the file's name)")
-    study.add_argument("--check", action="store_true", help="check the file and count its runs, but start none")
+    study.add_argument("--check", action="store_true", help="check the file, build each arm's model and count the runs")
     study.add_argument("--jobs", type=_count(), help="runs at a time (default: one per core; on Slurm, 256)")
     cluster = study.add_argument_group("Slurm")
     cluster.add_argument("--slurm", action="store_true", help="submit a job array, and wait for it")
@@ -98,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (evaluate, study):
         command.add_argument("--device", default="auto", help="PyTorch device")
 
-    report = commands.add_parser("report", help="write a study's report.html, with its PNG and CSV files")
+    report = commands.add_parser("report", help="write a study's report.html, with its PNG, PDF and CSV files")
     report.set_defaults(run=_report)
     report.add_argument("folder", type=Path, help="the study's folder")
     return parser

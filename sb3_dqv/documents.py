@@ -1,5 +1,6 @@
-"""The YAML of a study or of zoo entries as plain data, with nothing ambiguous or oversized in it."""
+"""The YAML of a study or of zoo entries as plain data, with nothing ambiguous or oversized in it, and that data as JSON."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import yaml
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 100_000  # with aliases expanded
+PAIRS = ":pairs:"
 
 
 def _check(root: yaml.Node, spelling: Callable[[str], str]) -> None:
@@ -42,3 +44,17 @@ def read_document(
         return loader.construct_document(root)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"This is not valid YAML: {error}") from error
+
+
+def for_json(value: Any) -> Any:
+    """JSON turns every key into text, so a mapping with other keys is written as a list of pairs."""
+    if isinstance(value, dict):
+        if all(isinstance(key, str) for key in value):
+            return {key: for_json(entry) for key, entry in value.items()}
+        return {PAIRS: [[key, for_json(entry)] for key, entry in value.items()]}
+    return [for_json(entry) for entry in value] if isinstance(value, list | tuple) else value
+
+
+def from_json(text: str | bytes) -> Any:
+    """What :func:`for_json` was given."""
+    return json.loads(text, object_hook=lambda mapping: dict(mapping[PAIRS]) if mapping.keys() == {PAIRS} else mapping)

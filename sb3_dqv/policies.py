@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -21,6 +22,16 @@ from sb3_dqv.networks.architectures import UNSHARED
 from sb3_dqv.networks.value import ValueNetwork
 
 POLICY_FORMAT = 2
+
+
+def _switch(module: nn.Module, mode: bool) -> None:
+    """``module.train(mode)``, without the slow way in which modules set attributes."""
+    if type(module).train is not nn.Module.train or "train" in vars(module) or "training" not in vars(module):
+        module.train(mode)
+        return
+    vars(module)["training"] = mode
+    for child in module.children():
+        _switch(child, mode)
 
 
 class DQVPolicy(BasePolicy):
@@ -153,15 +164,18 @@ class DQVPolicy(BasePolicy):
 
     def acts_by_q_alone(self) -> bool:
         """True if ``predict`` takes the maximum of Q, because none of the methods on its way has been replaced."""
-        methods = (self.predict, self.obs_to_tensor, self._predict, self.q_net._predict)
-        return [getattr(method, "__func__", None) for method in methods] == _STOCK_ACTING
+        try:
+            methods: Any = (self.predict, self.obs_to_tensor, self._predict, self.q_net._predict)
+            return list(map(_FUNCTION, methods)) == _STOCK_ACTING
+        except AttributeError:  # one is no method
+            return False
 
     def set_training_mode(self, mode: bool) -> None:
         """Switch dropout and batch norm in Q and V. The target copies always stay in evaluation mode."""
         self.training = mode
         for name, network in self.named_children():
             if not name.endswith("_target"):
-                network.train(mode)
+                _switch(network, mode)
             elif network.training:
                 network.eval()
 
@@ -205,6 +219,7 @@ class DQVPolicy(BasePolicy):
 
 
 MlpPolicy = DQVPolicy
+_FUNCTION = attrgetter("__func__")
 _STOCK_ACTING = [DQVPolicy.predict, DQVPolicy.obs_to_tensor, DQVPolicy._predict, ValueNetwork._predict]
 
 

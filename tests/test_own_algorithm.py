@@ -80,6 +80,7 @@ def test_targets_and_losses_are_in_the_users_unit():
         ({"targets": lambda self, nets, batch: [nets.q_net_target(batch.states)] * 2}, "no network 'q_net_target'"),
         ({"v_loss": lambda self, values, targets, batch: (values - targets[:, 0]) ** 2}, r"v_loss must give one number per"),
         ({"q_loss": lambda self, values, targets, batch: values.mean()}, r"q_loss must give one number per"),
+        ({"v_loss": lambda self, values, targets, batch: (values.detach() - targets) ** 2}, "v_loss has no gradient"),
         ({"target_of": ("q",)}, "Each name in target_of must be one of"),
     ],
 )

@@ -80,3 +80,28 @@ def test_a_study_folder_of_format_1_opens_and_a_newer_one_is_refused(tmp_path, c
     assert pd.read_csv(folder / "runs.csv")["status"].tolist() == ["finished"] * 2
     (folder / "study.json").write_text('{"format_version": 9}')
     assert cli.main(["report", str(folder)]) == 2 and "newer" in capsys.readouterr().err
+
+
+ONE_ARM = "algos: [dqv]\nenvs: [CartPole-v1]\nn_timesteps: 1000"
+
+
+def test_a_report_leaves_the_users_files_alone(tmp_path, capsys):
+    make_up(tmp_path, ONE_ARM, lambda run: -0.0024)
+    for name in ("grid.csv", "runs.csv"):
+        (tmp_path / name).write_text("mine")
+    assert cli.main(["report", str(tmp_path)]) == 2 and "runs.csv is in the way" in capsys.readouterr().err
+    (tmp_path / "runs.csv").rename(tmp_path / "mine.csv")
+    assert [cli.main(["report", str(tmp_path)]) for _ in range(2)] == [0, 0]
+    assert (tmp_path / "grid.csv").read_text() == (tmp_path / "mine.csv").read_text() == "mine"
+    assert ">−0.0024<" in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "curves_steps.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_target_lies_between_the_scores_and_episodes_count_by_their_own_length(tmp_path):
+    (run,) = make_up(tmp_path, ONE_ARM, lambda run: 0).runs
+    # One environment plays a single episode while the other plays two.
+    (run.folder(tmp_path) / "episodes.csv").write_text(
+        "step,seconds,score,length\n200,1,1001,100\n1000,2,1001,400\n1000,2,1004,500\n"
+    )
+    results = Results(tmp_path)
+    assert (results.target_score("CartPole-v1"), results.all[0].training_score()) == (1001.75, 1002.5)

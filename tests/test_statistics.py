@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from sb3_dqv.study.reporting import statistics
 
@@ -24,6 +25,16 @@ def test_mann_whitney():
     assert statistics.mann_whitney([1, 2, 3], [4, 5, 6, np.nan]) == pytest.approx((0, 2 / 20))
     assert statistics.mann_whitney([3, 5, 6], [1, 2, 4]) == pytest.approx((8, 4 / 20))
     assert statistics.mann_whitney([500, 500], [500, 500]) == (2, 1)
+
+
+def test_mann_whitney_is_exact_with_ties():
+    assert statistics.mann_whitney([1, 1, 1], [2, 2, 2]) == pytest.approx((0, 2 / 20))
+    # Fisher's exact test is the same thing for two values.
+    assert statistics.mann_whitney([0] * 15, [0] * 11 + [1] * 4)[1] == pytest.approx(stats.fisher_exact([[15, 0], [11, 4]])[1])
+    first, second = np.random.default_rng(0).normal(size=(2, 12))
+    assert statistics.mann_whitney(first, second[:7])[1] == pytest.approx(
+        stats.mannwhitneyu(first, second[:7], method="exact")[1]
+    )
 
 
 def test_holm():

@@ -1,6 +1,8 @@
 import pytest
 from helpers import ROOT
 
+from sb3_dqv import cli
+from sb3_dqv.study.folder import Study
 from sb3_dqv.study.spec import read_study
 
 SMALLEST = """\
@@ -101,3 +103,24 @@ def test_every_arm_gets_the_same_preprocessing(read):
         assert run.env == "PongNoFrameskip-v4" and run.hyperparams["env_wrapper"] == ["sb3_dqv.AtariWrapper"]
         assert "frame_stack" not in run.hyperparams
         assert ("FrameReplayBuffer" in run.hyperparams.get("replay_buffer_class", "")) == (run.algo in ("dqn", "qrdqn"))
+
+
+def test_what_the_user_wrote_reaches_the_environment_and_the_folder(read, tmp_path):
+    study = read("""
+        algos: [dqv]
+        envs: {CartPole-v1: {env_kwargs: {prizes: {5: 10.0}, size: 1}}}
+        variants: {1.1: {env_kwargs: {size: 2}}, 1.10: , no: }
+    """)
+    assert [run.variant for run in study.runs] == ["1.1", "1.10", "no"]
+    assert study.runs[0].hyperparams["env_kwargs"] == {"prizes": {5: 10.0}, "size": 2}
+    assert study.claim(tmp_path) == Study.open(tmp_path) == study
+
+
+@pytest.mark.parametrize("algo", ["dqn", "dqv"])
+def test_check_builds_each_model(algo, tmp_path, capsys):
+    for key, status in (("net_arch", 0), ("net_arc", 2)):
+        (tmp_path / "study.yml").write_text(
+            f"algos: [{algo}]\nenvs: [CartPole-v1]\nhyperparams: {{policy_kwargs: {{{key}: [8]}}}}"
+        )
+        assert cli.main(["study", str(tmp_path / "study.yml"), "--check"]) == status
+    assert "net_arc" in capsys.readouterr().err

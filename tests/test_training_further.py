@@ -103,6 +103,13 @@ def test_a_given_rate_starts_at_its_value(way, rate, stop, tmp_path):
     assert rates(loaded.learn(4000, stop_at(210), reset_num_timesteps=False)) == pytest.approx([rate] * 2, rel=0.01)
 
 
+def test_a_given_final_fraction_starts_the_fall_anew(tmp_path):
+    loaded = through_files(
+        DQV("MlpPolicy", envs.Walk(), 1e-2, **COMMON).learn(100), tmp_path, envs.Walk(), lr_final_fraction=0.2
+    )
+    assert rates(loaded.learn(200, stop_at(201), reset_num_timesteps=False)) == pytest.approx([6e-3] * 2)
+
+
 def test_the_same_settings_given_again_to_finish_a_budget_change_nothing(tmp_path):
     settings = {"learning_rate": "lin_1e-2", "exploration_fraction": 0.8, "priority_beta": 0.4}
     whole, stopped = (DQV("MlpPolicy", envs.Walk(), **COMMON, **settings).learn(140, stop_at(stop)) for stop in (999, 70))
@@ -170,6 +177,12 @@ def test_a_resumed_runs_environment(option, expected, n_stored, script, tmp_path
     script("enjoy", "--algo dqv --env Walk-v0 -f logs -n 1 --no-render")
     assert made == [{"at": 9}, expected, expected]  # for evaluation, for training and for enjoy
     assert pickle.loads((tmp_path / SECOND).with_name("replay_buffer.pkl").read_bytes()).size() == n_stored
+
+
+def test_a_resumed_run_refuses_another_policy(script):
+    script("train", f"{WALK} -n 7")
+    with pytest.raises(ValueError, match="cannot change"):
+        script("train", f"{WALK} -n 7 -i {FIRST} -params policy:'CnnPolicy'")
 
 
 def test_another_environment_gets_a_new_buffer(script, tmp_path):

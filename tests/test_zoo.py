@@ -141,13 +141,14 @@ def trials(folder):
 
 
 def test_any_trial_can_be_trained_again_exactly(script, tmp_path):
-    fixed = "learning_starts:20 gamma:0.5 policy_kwargs:dict(net_arch=[5])"
+    fixed = "learning_starts:20 gamma:0.5 policy_kwargs:dict(net_arch=[5]) env_kwargs:dict(at={5:1})"
     script("train", f"--algo dqvmax {TUNE} --n-trials 2 --seed 7 --optimization-log-path trials -params {fixed}")
     first = trials(tmp_path)[0]
     assert first.params.keys() == search_spaces.MLP_SPACE.keys() - {"gamma"} and first.user_attrs["seed"] == 7
     script("train", "--algo dqvmax --env Walk-v0 --eval-freq 150 --storage tuning.log --study-name s --trial-id 0 --seed 7")
     folder = tmp_path / "logs/dqvmax/Walk-v0_2"
     assert first.params.items() <= get_saved_hyperparams(folder / "Walk-v0")[0].items()
+    assert get_saved_hyperparams(folder / "Walk-v0")[0]["env_kwargs"] == {"at": {5: 1}}
     again = DQVMax.load(folder / "best_model")
     assert again.policy.net_arch == [5] and again._n_updates > 0
     assert_same_weights(again, DQVMax.load(tmp_path / "trials/trial_0/best_model"))

@@ -505,7 +505,7 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         """The clock for a call of ``learn``, or the error that makes the call pointless. Nothing is changed by asking."""
         step = 0 if reset_num_timesteps else self.num_timesteps
         rates = {Q_RATE: self.lr_schedule, V_RATE: self.v_lr_schedule}
-        shapes: dict[str, list[Any]] = {name: [float(rate(1.0))] for name, rate in rates.items()}
+        shapes: dict[str, list[Any]] = {name: [float(rate(1.0)), self.lr_final_fraction] for name, rate in rates.items()}
         shapes[EXPLORATION] = [self.exploration_initial_eps, self.exploration_fraction, self.exploration_steps]
         shapes[BETA] = [self.priority_beta]
         plan = Plan(step, step + n_steps, self.schedule_steps, self.exploration_steps, shapes)

@@ -16,6 +16,7 @@ EXPLORATION, Q_RATE, V_RATE, BETA = "exploration", "learning_rate", "v_learning_
 SCHEDULE_OF = {
     **dict.fromkeys(("exploration_initial_eps", "exploration_fraction", "exploration_steps"), EXPLORATION),
     **{name: name for name in (Q_RATE, V_RATE, BETA)},
+    "lr_final_fraction": Q_RATE,
 }
 
 

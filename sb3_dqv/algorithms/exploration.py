@@ -25,7 +25,7 @@ def epsilon_greedy(
     :param greedy: Computes the indices of the greedy actions. Not called if every state explores.
     :param legal: The action masks, or None
     """
-    explores = [row for row, draw in enumerate(rng.random(n_states).tolist()) if draw < epsilon] if epsilon else []
+    explores = [row for row in range(n_states) if rng.random() < epsilon] if epsilon else []
     indices = np.empty(n_states, dtype=np.int64) if len(explores) == n_states else greedy()
     for row in explores:
         indices[row] = rng.integers(int(space.n)) if legal is None else rng.choice(np.flatnonzero(legal[row]))

@@ -35,7 +35,9 @@ class GymnasiumVecEnv(VecEnv):
 
     def __init__(self, env: VectorEnv) -> None:
         self.env = env
-        self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # The attribute comes first, because vectors of one environment class may share their metadata.
+        stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self.mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
         self.spends_a_step_on_resets = self.mode == AutoresetMode.NEXT_STEP
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
         self._start = time.time()

@@ -152,8 +152,10 @@ class Learner:
                 if losses.shape != weights.shape:
                     shapes = f"{tuple(weights.shape)}, not {tuple(losses.shape)}"
                     raise ValueError(f"{fit.name}_loss must give one number per transition, of shape {shapes}.")
-                if losses.requires_grad:  # else the whole network is frozen
+                if losses.requires_grad:
                     descents.append(Descent(fit.optimizer, losses))
+                elif any(weight.requires_grad for weight in fit.network.parameters()):  # else the user has frozen it
+                    raise ValueError(f"{fit.name}_loss has no gradient: it ignores its values, or learn() runs under no_grad.")
                 self._unread[fit.name].append((losses.detach(), values.detach(), batch.actions, importance))
             backend.descend(descents, weights, rule.max_grad_norm)
 

@@ -61,13 +61,16 @@ class Backend:
         for optimizer, losses in descents:
             for weight, _ in found:  # this loss may read the other network, and must not add to its gradient
                 weight.grad = None
-            optimizer.zero_grad()
+            self.zero_grad(optimizer)
             losses.backward(weights)
             for weight, gradient in found:
                 weight.grad = gradient
             found = [(weight, weight.grad) for weight in weights_of(optimizer)]
         for optimizer, _ in descents:
             self.step(optimizer, max_grad_norm)
+
+    def zero_grad(self, optimizer: th.optim.Optimizer) -> None:
+        optimizer.zero_grad()
 
     def step(self, optimizer: th.optim.Optimizer, max_grad_norm: float) -> None:
         if max_grad_norm != math.inf:

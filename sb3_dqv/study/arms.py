@@ -55,8 +55,10 @@ def _for_dqn(algo: str, entry: dict[str, Any]) -> None:
 
 
 def _merge(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """``policy_kwargs`` merge, so that naming an architecture does not drop a preset's optimiser. All else is replaced."""
+    """``policy_kwargs`` and ``env_kwargs`` merge, so that naming one argument drops no other. All else is replaced."""
     merged, both = {**below, **above}, [layer.get("policy_kwargs") for layer in (below, above)]
+    if all(isinstance(layer.get("env_kwargs"), dict) for layer in (below, above)):
+        merged["env_kwargs"] = below["env_kwargs"] | above["env_kwargs"]
     if all(both):
         as_code = "{" + ", ".join(f"**{kwargs if isinstance(kwargs, str) else repr(kwargs)}" for kwargs in both) + "}"
         merged["policy_kwargs"] = both[0] | both[1] if all(isinstance(kwargs, dict) for kwargs in both) else as_code  # type: ignore[operator]

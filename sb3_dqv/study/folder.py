@@ -17,6 +17,7 @@ from typing import Any
 
 from sb3_dqv import migrations
 from sb3_dqv.algorithms import ALGORITHMS
+from sb3_dqv.documents import for_json, from_json
 from sb3_dqv.errors import FileFormatError, check_version
 from sb3_dqv.files import write_text
 from sb3_dqv.study import arms
@@ -171,10 +172,10 @@ class Study:
 
 def _read_json(file: Path) -> dict[str, Any]:
     try:
-        return json.loads(file.read_bytes())
+        return from_json(file.read_bytes())
     except ValueError as error:
         raise FileFormatError(f"{file} is damaged ({error}).") from error
 
 
 def write_json(file: Path, content: dict[str, Any]) -> None:
-    write_text(file, json.dumps(content, indent=1) + "\n")
+    write_text(file, json.dumps(for_json(content), indent=1) + "\n")

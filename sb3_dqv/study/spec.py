@@ -13,7 +13,7 @@ from rl_zoo3.utils import ALGOS
 
 from sb3_dqv import presets, settings, zoo
 from sb3_dqv.algorithms import ALGORITHMS
-from sb3_dqv.documents import read_document
+from sb3_dqv.documents import for_json, from_json, read_document
 from sb3_dqv.envs.atari import is_atari_name, resolve_atari, squash
 from sb3_dqv.study import arms
 from sb3_dqv.study.folder import Run, Study, import_packages
@@ -27,7 +27,16 @@ EVALUATION_KEYS = ("every", "episodes", "final_episodes", "value_bias")
 
 
 class _Loader(yaml.SafeLoader):
-    """A date in a name stays text."""
+    """A date, and the name of a variant, stay as they were written: 1.10 is not 1.1."""
+
+    def construct_document(self, node: Any) -> Any:
+        for key, variants in node.value if isinstance(node, yaml.MappingNode) else ():
+            if str(key.value).strip().lower() == "variants":
+                for item in variants.value if isinstance(variants, yaml.SequenceNode) else [variants]:
+                    for name in [name for name, _ in item.value] if isinstance(item, yaml.MappingNode) else [item]:
+                        if isinstance(name, yaml.ScalarNode) and name.tag.endswith(("int", "float", "bool")):
+                            name.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_document(node)
 
 
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
@@ -152,7 +161,7 @@ def _expand(document: dict[str, Any], path: Path) -> Study:
             if algo not in env_algos[env]:
                 continue
             layers = [common, algos[algo], envs[env], env_algos[env][algo], variants[variant], narrowest, point]
-            entry = json.loads(json.dumps(arms.make_entry(algo, env, preset, layers)))
+            entry = from_json(json.dumps(for_json(arms.make_entry(algo, env, preset, layers))))
             label = ", ".join(
                 f"{name}={value if isinstance(value, dict) else entry.get(name, value)}" for name, value in point.items()
             )

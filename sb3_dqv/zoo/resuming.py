@@ -44,6 +44,8 @@ class EarlierRun:
 
     def load(self, env: VecEnv, changed: set[str], truncate_last_trajectory: bool, **overrides: Any) -> ValueAlgorithm:
         """The model, with its buffer if that is of its moment and still fits."""
+        if "policy" in changed:
+            raise ValueError(f"The policy of {self.model_file} cannot change, because its weights would not fit another.")
         normalizes = unwrap_vec_normalize(env) is not None
         if normalizes != (self.header.get("saved_normalization") is not None):
             raise ValueError(f"{self.model_file} was trained with{'out' * normalizes} `normalize`; set it the same.")

@@ -14,6 +14,7 @@ from rl_zoo3.callbacks import TrialEvalCallback
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS, get_callback_list
 
+from sb3_dqv.documents import for_json, from_json
 from sb3_dqv.errors import DivergenceError
 from sb3_dqv.replay.stores import has_images
 from sb3_dqv.terminal import stop_signals
@@ -39,7 +40,7 @@ class TuningManager(EnvManager):
             raise ValueError(f"--trial-id must be in [0, {len(trials) - 1}] for this study, not {self.trial_id}.")
         trial = trials[self.trial_id]
         print(f"Using the settings of trial {trial.number}, which ran with --seed {trial.user_attrs.get('seed')}")
-        return trial.user_attrs.get("entry") or {**configured, **trial.params}
+        return from_json(json.dumps(trial.user_attrs.get("entry"))) or {**configured, **trial.params}
 
     def hyperparameters_optimization(self) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -58,7 +59,7 @@ class TuningManager(EnvManager):
         sampled = HYPERPARAMS_SAMPLER[self.algo](trial, self.n_actions, self.n_envs, context)
         trial.set_user_attr("seed", manager.seed)
         with contextlib.suppress(TypeError):  # an entry from a Python file may hold objects that no storage takes
-            trial.set_user_attr("entry", json.loads(json.dumps({**self.entry, **sampled})))
+            trial.set_user_attr("entry", json.loads(json.dumps(for_json({**self.entry, **sampled}))))
         if "gamma" in sampled:
             manager.normalize_kwargs = {**self.normalize_kwargs, "gamma": sampled["gamma"]}
         return manager._run_trial(trial, {**self._hyperparams, **sampled})

@@ -22,10 +22,10 @@ def is_stock(optimizer: th.optim.Optimizer) -> bool:
     return bool(group["fused"]) and not (hooked or group["amsgrad"] or group["decoupled_weight_decay"])
 
 
-def _squared_norm(gradient: th.Tensor) -> float:
+def _norm(gradients: list[th.Tensor]) -> float:
     """BLAS's dot product is several times as fast as PyTorch's norm."""
-    array = (gradient if gradient.dtype == th.float32 else gradient.double()).numpy().ravel()
-    return float(array.dot(array))
+    arrays = [(each if each.dtype is th.float32 else each.double()).numpy().ravel() for each in gradients]
+    return math.sqrt(sum(map(np.dot, arrays, arrays)))
 
 
 def step(optimizer: th.optim.Optimizer, max_grad_norm: float) -> bool:
@@ -38,7 +38,7 @@ def step(optimizer: th.optim.Optimizer, max_grad_norm: float) -> bool:
     if any(gradient is None for gradient in gradients):
         return False
     # What to divide the gradient by, as in clip_grad_norm_. The kernel does it, which saves a pass over the gradient.
-    excess = 0.0 if max_grad_norm == math.inf else (np.sqrt(sum(map(_squared_norm, gradients))) + 1e-6) / max_grad_norm
+    excess = 0.0 if max_grad_norm == math.inf else (_norm(gradients) + 1e-6) / max_grad_norm
     steps, means, squares = zip(*map(_STATISTICS, state.values()), strict=True)
     th._foreach_add_(steps, [_ONE] * len(steps))
     th._fused_adam_(
@@ -50,6 +50,6 @@ def step(optimizer: th.optim.Optimizer, max_grad_norm: float) -> bool:
         eps=group["eps"],
         amsgrad=False,
         maximize=group["maximize"],
-        grad_scale=None if excess <= 1 else _ONE * float(excess),
+        grad_scale=None if excess <= 1 else _ONE * excess,
     )
     return True

@@ -133,6 +133,12 @@ class CpuBackend(Backend):
             return None
         return None if any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights) else [*chain, (node, 0)]
 
+    def zero_grad(self, optimizer: th.optim.Optimizer) -> None:
+        if not adam.is_stock(optimizer):
+            return optimizer.zero_grad()
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.grad = None
+
     def step(self, optimizer: th.optim.Optimizer, max_grad_norm: float) -> None:
         with th.no_grad():
             stepped = adam.is_stock(optimizer) and adam.step(optimizer, max_grad_norm)

@@ -25,7 +25,7 @@ USES_PER_RETRY = 1000
 
 def something_watches() -> bool:
     """True while a hook applies to every module, or autocasting or a mode, as for ``precision``, to every operation."""
-    return any(GLOBAL_HOOKS) or th.is_autocast_enabled("cpu") or th._C._is_torch_function_mode_enabled()
+    return any(GLOBAL_HOOKS) or th._C._is_any_autocast_enabled() or th._C._is_torch_function_mode_enabled()
 
 
 class _Unknown(Exception):
@@ -159,11 +159,15 @@ class Program:
     def forward(self, x: np.ndarray, tape: list[steps.Back] | None = None, first: int = 0) -> np.ndarray:
         """
         :param tape: Receives the way back
-        :param first: The step to start at
+        :param first: The step at which that starts
         """
+        if tape is None:
+            for step in self.steps:
+                x = step(x, False)[0]
+            return x
         for step in self.steps[first:]:
-            x, back = step(x, tape is not None)
-            if back and tape is not None:
+            x, back = step(x, True)
+            if back is not None:
                 tape.append(back)
         return x
 

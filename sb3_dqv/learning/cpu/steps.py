@@ -114,10 +114,15 @@ class Dense:
 
 
 def layer_norm(layer: Any) -> Step:
-    """By PyTorch's kernels for both ways."""
+    """By PyTorch's kernels, except for the single state of acting."""
     weight, bias = layer.weight.detach(), layer.bias.detach()
+    gain, offset, mean_of = weight.numpy(), bias.numpy(), np.full(len(weight), 1 / len(weight), np.float32).dot
 
-    def step(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+    def step(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back | None]:
+        if len(x) == 1 and not taped:
+            row = x[0] - mean_of(x[0])
+            row *= gain * (float(row.dot(row)) / len(row) + layer.eps) ** -0.5
+            return (row + offset)[None], None
         inputs, shape = th.from_numpy(x), weight.shape
         y, mean, inverse = th.native_layer_norm(inputs, shape, weight, bias, layer.eps)
 
@@ -222,4 +227,5 @@ def advantages(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
 
 def scale(layer: Any) -> Step:
     level, unit = layer.level.numpy(), layer.unit.numpy()
-    return lambda x, taped: (x * unit + level, lambda g: (g * unit,))
+    back = lambda g: (g * unit,)  # noqa: E731
+    return lambda x, taped: (x * unit + level, back)

@@ -15,6 +15,8 @@ import torch as th
 from sb3_dqv.learning.cpu import steps
 from sb3_dqv.learning.cpu.program import Program
 
+NARROW = 16
+
 
 def _hidden_shapes(program: Program) -> list[tuple[int, ...]] | None:
     _inputs, *hidden, _output, _scale = program.steps
@@ -50,7 +52,9 @@ class TwinPass:
         g, found = th.stack([th.from_numpy(of_inputs) for of_inputs, _ in ends]), [own for _, own in ends]
         for depth, weights in reversed(list(enumerate(self._weights))):
             steps.threshold_backward(g, self._stacked[depth + 1], 0, grad_input=g)
-            for own, *of_layer in zip(found, th.bmm(g.mT, self._stacked[depth]).unbind(), g.sum(dim=1).unbind(), strict=True):
+            x = self._stacked[depth]  # MKL is slow with a narrow factor on the right
+            of_weights = th.bmm(g.mT, x) if x.shape[2] > NARROW else th.bmm(x.mT, g).mT.contiguous()
+            for own, *of_layer in zip(found, of_weights.unbind(), g.sum(dim=1).unbind(), strict=True):
                 own[:0] = of_layer
             g = th.bmm(g, weights) if depth else g
         return found

@@ -25,6 +25,7 @@ COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#0
 STYLE = {
     "text.parse_math": False,  # names stay text
     "text.usetex": False,
+    "pdf.fonttype": 42,  # TrueType, which publishers ask for
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -41,6 +42,7 @@ class Plot:
     title: str
     caption: str
     png: bytes
+    pdf: bytes
 
 
 def _colour(results: Results, arm: str) -> str:
@@ -119,7 +121,7 @@ def _poster_values(axes: Axes, results: Results, env: str) -> None:
     _poster_form(axes, results, steps, {arm: frame.reindex(columns=steps).to_numpy() for arm, frame in estimates.items()})
 
 
-def _draw(results: Results, panel: Panel, x_label: str, y_label: str) -> bytes:
+def _draw(results: Results, panel: Panel, x_label: str, y_label: str) -> tuple[bytes, bytes]:
     n_columns = 2 if len(results.envs) == 4 else min(len(results.envs), 3)
     n_rows = math.ceil(len(results.envs) / n_columns)
     figure = Figure(
@@ -137,9 +139,10 @@ def _draw(results: Results, panel: Panel, x_label: str, y_label: str) -> bytes:
     lines = [Line2D([], [], color=_colour(results, arm), linewidth=2.5) for arm in results.arms]
     n_legend_columns = max(min(len(lines), 90 // (max(map(len, results.arms)) + 8)), 1)
     figure.legend(lines, results.arms, loc="outside upper center", ncols=n_legend_columns, frameon=False)
-    png = io.BytesIO()
+    png, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(png, format="png", dpi=170)
-    return png.getvalue()
+    figure.savefig(pdf, format="pdf")
+    return png.getvalue(), pdf.getvalue()
 
 
 def make_plots(results: Results) -> dict[str, Plot]:
@@ -168,4 +171,4 @@ def make_plots(results: Results) -> dict[str, Plot]:
     ]
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.simplefilter("ignore", RuntimeWarning)  # means of no seeds are NaN, and are not drawn
-        return {name: Plot(name, title, caption, _draw(results, *drawing)) for name, title, caption, *drawing in figures}  # type: ignore[arg-type]
+        return {name: Plot(name, title, caption, *_draw(results, *drawing)) for name, title, caption, *drawing in figures}  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,12 @@ class RunResult:
         """The step at which the mean of a whole window of training episodes first reached ``target``, else infinity."""
         reached = self.episodes["step"][(self.episodes["smooth"] >= target) & (self.episodes["episode"] >= WINDOW)]
         return float(reached.iloc[0]) if len(reached) else np.inf
+
+    def training_score(self) -> float:
+        """The mean over episodes, weighted by length so that short early ones do not outvote long late ones."""
+        # Older logs have no lengths. With one environment, the gaps between the episodes' ends are the same.
+        lengths = self.episodes["length"] if "length" in self.episodes else np.diff(self.episodes["step"], prepend=0)
+        return float(np.average(self.episodes["score"], weights=lengths))
 
     def curve(self, axis: str, grid: np.ndarray) -> np.ndarray:
         """The running mean score at each point of ``grid``; NaN before the first episode's end and after the run's."""
@@ -111,4 +118,5 @@ class Results:
             return np.nan
         first = np.median([curve.iloc[0] for arm in curves for curve in arm])
         last = max(np.median([curve.iloc[-1] for curve in arm]) for arm in curves if arm)
-        return float(f"{first + 0.75 * (last - first):.3g}")
+        digits = 2 - math.floor(math.log10(abs(last - first) or 1))  # three of the distance, however far both lie from 0
+        return round(float(first + 0.75 * (last - first)), digits)

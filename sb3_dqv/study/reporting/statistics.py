@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 N_RESAMPLES = 5000
+MAX_EXACT = 60  # seeds of both arms, up to which a p-value is exact
 
 
 def interquartile_mean(scores: ArrayLike) -> float:
@@ -34,8 +35,20 @@ def mann_whitney(first: ArrayLike, second: ArrayLike) -> tuple[float, float]:
         return np.nan, np.nan
     if np.ptp(np.concatenate([first, second])) == 0:  # all tied: the approximation would divide by zero
         return len(first) * len(second) / 2, 1.0
-    result = stats.mannwhitneyu(first, second, alternative="two-sided")
-    return float(result.statistic), float(result.pvalue)
+    result = stats.mannwhitneyu(first, second, alternative="two-sided", method="asymptotic")
+    is_small = len(first) + len(second) <= MAX_EXACT
+    return float(result.statistic), _exact_p(first, second) if is_small else float(result.pvalue)
+
+
+def _exact_p(first: np.ndarray, second: np.ndarray) -> float:
+    """Among all ways to deal out the ranks, the share whose sum is as far from the middle. SciPy's assumes no ties."""
+    n, ranks = len(first), np.rint(2 * stats.rankdata(np.concatenate([first, second]))).astype(int)
+    ways = np.zeros((n + 1, ranks.sum() + 1))  # by the number of ranks taken, and their sum
+    ways[0, 0] = 1
+    for rank in ranks:
+        ways[1:, rank:] += ways[:-1, :-rank].copy()
+    distances = np.abs(np.arange(ways.shape[1]) - n * (len(ranks) + 1))
+    return float(ways[n, distances >= distances[ranks[:n].sum()]].sum() / ways[n].sum())
 
 
 def holm(p_values: ArrayLike) -> np.ndarray:

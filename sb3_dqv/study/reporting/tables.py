@@ -113,12 +113,7 @@ def steps_to_score(results: Results) -> Table:
             finished = [run for run in runs if run.status == "finished"]
             if finished:
                 steps = np.array([run.steps_to(target) for run in finished])
-                # Weighted by length, so that short early episodes do not outvote long late ones.
-                areas = [
-                    np.average(run.episodes["score"], weights=np.diff(run.episodes["step"], prepend=0))
-                    for run in finished
-                    if len(run.episodes)
-                ]
+                areas = [run.training_score() for run in finished if len(run.episodes)]
                 rows.append(
                     {"environment": env, "arm": arm, "target": target, "seeds": len(steps)}
                     | {"reached": int(np.isfinite(steps).sum()), "median steps": np.median(steps)}

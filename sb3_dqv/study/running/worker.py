@@ -4,7 +4,9 @@ import argparse
 import contextlib
 import csv
 import dataclasses
+import io
 import signal
+import tempfile
 import time
 import traceback
 import zipfile
@@ -36,7 +38,7 @@ FINAL_SEED_OFFSET = 2**31  # the final episodes start in states that no run of a
 
 
 class EpisodeLog(BaseCallback):
-    """Appends the step, the training seconds and the score of each training episode, across interruptions."""
+    """Appends the step, the training seconds, the score and the length of each training episode, across interruptions."""
 
     def __init__(self, file: Path) -> None:
         super().__init__()
@@ -44,17 +46,17 @@ class EpisodeLog(BaseCallback):
 
     def _on_training_start(self) -> None:
         if not self.file.exists():
-            self.file.write_text("step,seconds,score\n")
-        rows = self.file.read_text().splitlines()[1:]
+            self.file.write_text("step,seconds,score,length\n")
+        header, *rows = self.file.read_text().splitlines()
+        self._n_columns = len(header.split(","))  # a log goes on with the columns that it began with
         self._start = time.monotonic() - (float(rows[-1].split(",")[1]) if rows else 0)
 
     def _on_step(self) -> bool:
         for info in self.locals["infos"]:
             if "episode" in info:
                 with self.file.open("a", newline="") as file:
-                    csv.writer(file).writerow(
-                        (self.num_timesteps, f"{time.monotonic() - self._start:.3f}", info["episode"]["r"])
-                    )
+                    seconds, episode = f"{time.monotonic() - self._start:.3f}", info["episode"]
+                    csv.writer(file).writerow((self.num_timesteps, seconds, episode["r"], episode["l"])[: self._n_columns])
         return True
 
 
@@ -101,6 +103,18 @@ def _make_manager(run: Run, folder: Path, device: str, resume_from: Path | None)
     )
     manager.save_path, manager.params_path = str(folder), str(folder / run.env_name)
     return manager
+
+
+def rehearse(runs: list[Run]) -> None:
+    """Build the environment and the model of each arm once, and name the first that cannot be built."""
+    for run in {run.cell: run for run in runs}.values():
+        with tempfile.TemporaryDirectory() as root, contextlib.redirect_stdout(io.StringIO()):
+            try:
+                manager = _make_manager(run, run.folder(Path(root)), "cpu", None)
+                manager.eval_freq = -1
+                manager.setup_experiment()[0].env.close()
+            except Exception as error:
+                raise ValueError(f"{run.arm} on {run.env} cannot be built: {type(error).__name__}: {error}") from error
 
 
 def _final_scores(run: Run, manager: Any, model: Any) -> list[float]:
