@@ -204,7 +204,10 @@ ALL = {"program", "chain", "adam"}
 CASES = [
     *((cls, IMAGES, {"architecture": name, **NARROW}, ALL) for cls in (DQV, DQVMax) for name in ARCHITECTURES),
     *((DDQN, IMAGES, {"architecture": name, **NARROW}, ALL) for name in ("separate", "tiny", "micro", "pooled")),
-    *((DQVMax, Sprite, {"architecture": name, **NARROW}, {*ALL, "background"}) for name in ("separate", "micro")),
+    *(
+        (DQVMax, Sprite, {"architecture": name, "he_init": False, **NARROW}, {*ALL, "background"})
+        for name in ("separate", "micro")
+    ),
     (DQV, Sprite, {"architecture": "pooled", "center_images": False, "he_init": False, **NARROW}, {*ALL, "background"}),
     *((cls, VECTORS, {"architecture": "hard"}, ALL) for cls in (DQV, DQVMax)),
     *(

@@ -98,8 +98,11 @@ def test_each_protected_method_is_called_with_sb3s_arguments(cls):
     assert model.replay_buffer.rewards[:8].min() > 99
 
 
-def test_an_override_of_store_transition_keeps_the_masks():
+def test_overrides_keep_the_masks():
     class Shaped(DQVMax):
+        def _sample_action(self, learning_starts, action_noise=None, n_envs=1):
+            return [self.predict(self._last_obs)[0]] * 2
+
         def _store_transition(self, replay_buffer, buffer_action, new_obs, reward, dones, infos):
             super()._store_transition(replay_buffer, buffer_action, new_obs, reward * 2, dones, infos)
 

@@ -141,10 +141,11 @@ def test_ms_pacman_takes_under_2000_bytes_a_transition():
 
 
 MEMORY_SCRIPT = """
-import numpy as np, psutil, resource, sys
+import ctypes, numpy as np, psutil, resource, sys
 from sb3_dqv import DQV
 rss = lambda: psutil.Process().memory_info().rss
 model = DQV("CnnPolicy", "Pong", buffer_size=1, policy_kwargs=dict(architecture="tiny"))
+ctypes.CDLL(None).malloc_trim(0)  # or the buffer would fill memory that the imports have freed
 start = rss()
 if sys.argv[1] == "save":
     model.buffer_size = 10**6

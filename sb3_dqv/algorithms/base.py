@@ -388,12 +388,8 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         if self.num_timesteps < learning_starts and self._n_updates == 0:  # an agent that has learnt never plays at random
             legal = self._collector and self._collector.masks
             actions = exploration.epsilon_greedy(list, n_envs, self.action_space, 1.0, legal, self._training_rng)
-            return actions, actions
-        self._is_collecting = True
-        try:
+        else:
             actions, _ = self.predict(self._last_obs, deterministic=False)  # type: ignore[arg-type]
-        finally:
-            self._is_collecting = False
         return actions, actions
 
     # Collecting
@@ -429,7 +425,11 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         while continue_training and not rollout.is_complete(train_freq):
             if ends_with_budget and self.num_timesteps >= self._total_timesteps:
                 break
-            actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            self._is_collecting = True  # predict() then takes the collector's masks, and the training's random stream
+            try:
+                actions, buffer_actions = self._sample_action(learning_starts, action_noise, env.num_envs)
+            finally:
+                self._is_collecting = False
             try:
                 new_obs, rewards, dones, infos = collector.step(actions, self.num_timesteps + env.num_envs)
             except BaseException:
@@ -586,11 +586,8 @@ class ValueAlgorithm(OffPolicyAlgorithm):
             tb_log_name or self.algorithm,
             progress_bar,
         )
-        own_streams, self._saved_streams, self._streams_at_stop = (
-            self._saved_streams if self.num_timesteps else None,
-            None,
-            None,
-        )
+        own_streams = self._saved_streams if self.num_timesteps else None
+        self._saved_streams = self._streams_at_stop = None
         with borrowed_global_streams(own_streams), self.learner.training(self.policy, self.batch_size, self.chosen_precision):
             self._in_learn = True
             try:
@@ -615,8 +612,9 @@ class ValueAlgorithm(OffPolicyAlgorithm):
             )
             if not rollout.continue_training:
                 break
-            refills = self.clock.refill_until and self._n_updates
-            first_update = self.clock.refill_until if refills else max(self.learning_starts, self.clock.refill_until)
+            # For an agent that has learnt, a refill takes the place of the warm-up.
+            refill_until = self.clock.refill_until
+            first_update = refill_until if refill_until and self._n_updates else max(self.learning_starts, refill_until)
             n_updates = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
             # The budget may have ended the rollout early. Its update then belongs to the next call.
             if self._rollout.steps == 0 and self.num_timesteps > first_update and n_updates:
