@@ -126,6 +126,9 @@ def make(cls, space, policy_kwargs, **kwargs):
                 parameter.mul_(1.3)
     if model.policy.center_images:
         fit_centering(model.policy, model.replay_buffer, 0, 1)
+        if space is Sprite:  # or its centred background would be nearly zero, and so on every kink
+            for network in model.policy.children():
+                network.centering.shift += th.randn_like(network.centering.shift)
     return model
 
 
@@ -204,10 +207,7 @@ ALL = {"program", "chain", "adam"}
 CASES = [
     *((cls, IMAGES, {"architecture": name, **NARROW}, ALL) for cls in (DQV, DQVMax) for name in ARCHITECTURES),
     *((DDQN, IMAGES, {"architecture": name, **NARROW}, ALL) for name in ("separate", "tiny", "micro", "pooled")),
-    *(
-        (DQVMax, Sprite, {"architecture": name, "he_init": False, **NARROW}, {*ALL, "background"})
-        for name in ("separate", "micro")
-    ),
+    *((DQVMax, Sprite, {"architecture": name, **NARROW}, {*ALL, "background"}) for name in ("separate", "micro")),
     (DQV, Sprite, {"architecture": "pooled", "center_images": False, "he_init": False, **NARROW}, {*ALL, "background"}),
     *((cls, VECTORS, {"architecture": "hard"}, ALL) for cls in (DQV, DQVMax)),
     *(
