@@ -20,10 +20,9 @@ def _keeping_step(step: Callable[[Any], Step], env: gym.Env, action: Any) -> Ste
     obs, reward, terminated, truncated, info = step(action)
     if terminated or truncated:
         obs, info = copy.deepcopy(obs), dict(info)  # the reset may write into the same array
-        mask = info.get(masks.INFO_KEY)
-        if not terminated and env.has_wrapper_attr(masks.METHOD):
-            mask = env.get_wrapper_attr(masks.METHOD)()
-        if mask is not None and not terminated:
+    if truncated and not terminated:
+        mask = env.get_wrapper_attr(masks.METHOD)() if env.has_wrapper_attr(masks.METHOD) else info.get(masks.INFO_KEY)
+        if mask is not None:
             info[masks.FINAL_MASK_KEY] = np.array(mask, dtype=bool)
     return obs, reward, terminated, truncated, info
 

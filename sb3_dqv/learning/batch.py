@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 import torch as th
 
 
+def as_column(tensor: th.Tensor) -> th.Tensor:
+    """Users' code may give a number per transition in the shape (batch,) or (batch, 1)."""
+    return tensor[:, None] if tensor.dim() == 1 else tensor
+
+
 class Batch(NamedTuple):
     """
     :param states: Observations, as the networks take them
@@ -44,7 +49,7 @@ class Batch(NamedTuple):
 
     def backup(self, next_values: th.Tensor) -> th.Tensor:
         """r + d · value"""
-        return th.addcmul(self.rewards, self.discounts, next_values if next_values.dim() > 1 else next_values[:, None])
+        return th.addcmul(self.rewards, self.discounts, as_column(next_values))
 
     def legal(self, next_q: th.Tensor) -> th.Tensor:
         """Q values of the next states in which no masked action can be a maximum."""

@@ -10,7 +10,7 @@ import torch as th
 from torch import nn
 
 from sb3_dqv.learning import cpu, precision, units
-from sb3_dqv.learning.batch import Batch
+from sb3_dqv.learning.batch import Batch, as_column
 from sb3_dqv.learning.reference import Backend, Descent, weights_of
 from sb3_dqv.networks.heads import OutputScale
 from sb3_dqv.policies import DQVPolicy
@@ -61,10 +61,6 @@ class _Fit(NamedTuple):
 def _scaled(policy: DQVPolicy, *names: str) -> list[Any]:
     networks = (getattr(policy, name, None) for name in names)
     return [network for network in networks if isinstance(getattr(network, "scale", None), OutputScale)]
-
-
-def _column(tensor: th.Tensor) -> th.Tensor:
-    return tensor[:, None] if tensor.dim() == 1 else tensor
 
 
 class Learner:
@@ -148,7 +144,7 @@ class Learner:
             descents = []
             all_values = in_precision(backend.forward)([fit.network for fit in together], batch.states, set_mode)
             for fit, values in zip(together, all_values, strict=True):
-                losses = _column(fit.loss(values, fit.targets, batch))
+                losses = as_column(fit.loss(values, fit.targets, batch))
                 if losses.shape != weights.shape:
                     shapes = f"{tuple(weights.shape)}, not {tuple(losses.shape)}"
                     raise ValueError(f"{fit.name}_loss must give one number per transition, of shape {shapes}.")
@@ -193,7 +189,7 @@ class Learner:
             wanted = "two tensors, for Q and for V" if with_v else "one tensor, for Q"
             shapes = [tuple(target.shape) for target in targets]
             raise ValueError(f"targets must give {wanted}, with a row per transition. It gave the shapes {shapes}.")
-        return [_column(target.detach() if target.requires_grad else target) for target in targets]
+        return [as_column(target.detach() if target.requires_grad else target) for target in targets]
 
     def read_losses(self) -> dict[str, list[float]]:
         """The mean loss and the mean prediction of ``q`` and ``v`` since the last reading."""

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from sb3_dqv.networks.value import ValueNetwork
 
-LARGE_WEIGHT = 50_000  # of a dense layer. Below it, converting costs about what it saves.
+LARGE_WEIGHT = 50_000  # of a dense layer. Both bounds are estimates of where converting starts to pay.
 LARGE_KERNEL = 4_000  # of a convolution, which uses each weight many times
 
 

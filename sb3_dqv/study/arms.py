@@ -31,9 +31,8 @@ def _zoo_entry(algo: str, env: str, preset: str) -> dict[str, Any]:
     if preset == NO_PRESET:
         entry = _zoo_entry(PREPROCESSING_OF, env, "")
         return {key: value for key, value in entry.items() if key in (*ENV_KEYS, "policy", "n_timesteps")}
-    if (
-        is_dqn_like(algo) and is_minatar_id(env) and not preset
-    ):  # the zoo has no entry, and ours for DeepQ is the published DQN's
+    if is_dqn_like(algo) and is_minatar_id(env) and not preset:
+        # The zoo has no entry, and ours for DeepQ is the published DQN's.
         return {key: value for key, value in _zoo_entry("deepq", env, "").items() if key not in ("loss", "scale_rewards")}
     return find_entry(_entries(config_file(algo, preset)), env, f"the {preset or 'default'} settings of {algo}")
 

@@ -43,10 +43,8 @@ def score(command: list[Any]) -> int:
         return _score_by_noop(options)
     if options["--algo"] not in ALGORITHMS and Path("enjoy.py").exists():
         return subprocess.call(command)
-    if packages := [
-        cls.__module__ for name, cls in ALGORITHMS.items() if name == options["--algo"] and cls.__module__ != "__main__"
-    ]:
-        arguments += ["--gym-packages", *packages]  # a user's algorithm is registered by its module
+    if (cls := ALGORITHMS.get(options["--algo"])) and cls.__module__ != "__main__":
+        arguments += ["--gym-packages", cls.__module__]  # a user's algorithm is registered by its module
     enjoy = "import sb3_dqv.zoo; sb3_dqv.zoo.register(); from rl_zoo3.enjoy import enjoy; enjoy()"
     return subprocess.call([sys.executable, "-c", enjoy, *arguments])
 

@@ -18,7 +18,7 @@ def keep_freed_memory() -> None:
 
 
 class Helper:
-    """A second thread, which works without gradients. A ``ThreadPoolExecutor`` takes three times as long to hand work over."""
+    """A second thread, which works without gradients. It hands work over through bare queues, with no futures."""
 
     def __init__(self, n_threads: int) -> None:
         self.tasks: SimpleQueue[Any] = SimpleQueue()

@@ -144,7 +144,7 @@ class Convolution:
         self._arranged: tuple[Any, Any] = (None, None)
 
     def filters(self) -> np.ndarray:
-        """The weight channels last. Comparing it with what it was takes a tenth of the time of arranging it."""
+        """The weight channels last. It is arranged anew only when it has changed."""
         source, filters = self._arranged
         if (now := self.weight.tobytes()) != source:
             filters = np.ascontiguousarray(self.weight.transpose(0, 2, 3, 1))
