@@ -32,11 +32,12 @@ WORKLOADS = {
     "pong": Workload(PONG, 480, {}, {}),
     "pong-tiny": Workload(PONG, 800, {}, {"architecture": "tiny"}),
     "pong-8-envs": Workload(PONG, 400, {"train_freq": 1, "gradient_steps": 2}, {}, n_envs=8),
-    "pong-own-extractor": Workload(PONG, 320, {}, {"features_extractor_class": "own", "net_arch": []}),
+    "pong-own-extractor": Workload(PONG, 320, {}, {"features_extractor_class": "own-layers", "net_arch": []}),
+    "pong-own-code": Workload(PONG, 320, {}, {"features_extractor_class": "own-code", "net_arch": []}),
     "enduro": Workload("EnduroNoFrameskip-v4", 400, {}, {}),  # a screen that scrolls
     "minatar": Workload(BOARD, 2000, {}, {}),
     "cartpole": Workload("CartPole-v1", 4000, {}, SMALL),
-    "cartpole-own-activation": Workload("CartPole-v1", 4000, {}, {**SMALL, "activation_fn": "own"}),
+    "cartpole-own-activation": Workload("CartPole-v1", 4000, {}, {**SMALL, "activation_fn": "own-activation"}),
     "acrobot": Workload("Acrobot-v1", 800, {"batch_size": 128, "train_freq": 1}, {"net_arch": [256, 256]}),
 }
 COMMON = {
@@ -66,7 +67,16 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
     from sb3_dqv.networks.blueprint import Blueprint
 
     class OwnExtractor(torch_layers.NatureCNN):
-        """To us, any other class."""
+        """Stock layers in a row, as in SB3's guide to custom extractors."""
+
+        def forward(self, observations: th.Tensor) -> th.Tensor:
+            return self.linear(self.cnn(observations))
+
+    class OwnCode(torch_layers.NatureCNN):
+        """It computes something itself, so only the reference can run it."""
+
+        def forward(self, observations: th.Tensor) -> th.Tensor:
+            return self.linear(self.cnn(observations)).clamp_min(0)
 
     class OwnActivation(th.nn.Module):
         def forward(self, x: th.Tensor) -> th.Tensor:
@@ -77,8 +87,8 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
             return th.where(targets > values, 0.7, 0.3) * (targets - values) ** 2
 
     name, _, extra = agent.partition("+")
-    own = {"features_extractor_class": OwnExtractor, "activation_fn": OwnActivation}
-    network = {key: own[key] if value == "own" else value for key, value in workload.network.items()}
+    own = {"own-layers": OwnExtractor, "own-code": OwnCode, "own-activation": OwnActivation}
+    network = {key: own.get(str(value), value) for key, value in workload.network.items()}
     kwargs = {**COMMON, **workload.hyperparams, "seed": 0}
     if "NoFrameskip" not in workload.env_id:
         env = env_util.make_vec_env(workload.env_id, workload.n_envs, seed=0)

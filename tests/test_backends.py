@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 from helpers import Noisy, assert_same_weights
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 from torch.nn import functional as F
 
@@ -203,6 +204,42 @@ def ran(monkeypatch):
     return found
 
 
+class InARow(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        images = [nn.Conv2d(space.shape[0], 3, 9, 7), nn.Tanh(), nn.Flatten()] if len(space.shape) == 3 else []
+        self.front, self.act = nn.Sequential(*images), nn.ELU()
+        self.dense = nn.Linear(108 if images else space.shape[0], 8)
+
+    def forward(self, x):
+        """Named steps and a docstring change nothing."""
+        x = self.front(x)
+        return self.act(self.dense(x))
+
+
+class Residual(InARow):
+    def forward(self, x):
+        x = self.dense(x)
+        return x + self.act(x)
+
+
+class ByMode(InARow):
+    def forward(self, x):
+        return self.act(self.dense(x)) if self.training else self.dense(x)
+
+
+class Wasteful(InARow):
+    def forward(self, x):
+        x = self.dense(x)
+        self.act(x)
+        return x
+
+
+class CalledDifferently(InARow):
+    def __call__(self, x):
+        return -super().__call__(x)
+
+
 ALL = {"program", "chain", "adam"}
 CASES = [
     *((cls, IMAGES, {"architecture": name, **NARROW}, ALL) for cls in (DQV, DQVMax) for name in ARCHITECTURES),
@@ -223,6 +260,11 @@ CASES = [
     (DQV, VECTORS, {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9)}}, ALL),
     *((DQV, VECTORS, {"optimizer_class": kind}, {"program"}) for kind in (th.optim.RMSprop, th.optim.AdamW)),
     *((cls, space, {"features_extractor_class": Noisy}, {"adam"}) for cls in (DQV, DDQN) for space in (VECTORS, IMAGES)),
+    *((DQV, space, {"features_extractor_class": InARow, "net_arch": []}, ALL) for space in (VECTORS, IMAGES)),
+    *(
+        (DQV, VECTORS, {"features_extractor_class": kind}, {"adam"})
+        for kind in (Residual, ByMode, Wasteful, CalledDifferently)
+    ),
 ]
 
 

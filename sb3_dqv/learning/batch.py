@@ -33,15 +33,12 @@ class Batch(NamedTuple):
     def of(cls, samples: Any, gamma: float, first_action: int, unit: th.Tensor | None) -> "Batch":
         """From the samples of any SB3 replay buffer."""
         actions = samples.actions.long()
-        if samples.discounts is None:
-            discounts = th.rsub(samples.dones, gamma, alpha=gamma)  # γ - γ · done
-        else:
-            discounts = (1 - samples.dones) * samples.discounts
+        discounts = th.full_like(samples.rewards, gamma) if samples.discounts is None else samples.discounts
         return cls(
             samples.observations,
             actions - first_action if first_action else actions,
             samples.rewards,
-            discounts,
+            th.addcmul(discounts, discounts, samples.dones, value=-1),  # 0 where done
             samples.next_observations,
             getattr(samples, "next_masks", None),
             unit,

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sb3_dqv.learning.cpu import adam, cores
 from sb3_dqv.learning.cpu.frames import Analysis
-from sb3_dqv.learning.cpu.program import Program, Taped, something_watches
+from sb3_dqv.learning.cpu.program import Program, as_taped, something_watches
 from sb3_dqv.learning.cpu.twins import TwinPass, are_twins
 from sb3_dqv.learning.reference import Backend, Descent
 
@@ -85,7 +85,7 @@ class CpuBackend(Backend):
         tapes: list[Any] = twins.tapes if twins else [[] for _ in programs]
         passes = [partial(program.forward, rows, tape) for program, tape in zip(programs, tapes, strict=True)]
         made = zip(programs, twins.outputs if twins else self._each(passes), tapes, strict=True)
-        return [Taped.apply((program, obs, output, tape, twins), *program.weights) for program, output, tape in made]
+        return [as_taped((program, obs, output, tape, twins), *program.weights) for program, output, tape in made]
 
     def descend(self, descents: Sequence[Descent], weights: th.Tensor, max_grad_norm: float) -> None:
         chains: list[Any] = [self._chain(*descent) if adam.is_stock(descent.optimizer) else None for descent in descents]

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.torch_layers import FlattenExtractor, NatureCNN
+from gymnasium import spaces
 from torch import nn
 from torch.nn.modules import module as modules
 
 from sb3_dqv.learning.cpu import frames, steps
-from sb3_dqv.networks.architectures import SMALL_NETWORKS, BoardCNN, ConvStack, Planes
+from sb3_dqv.learning.cpu.chains import layers_of
+from sb3_dqv.networks.architectures import Planes
 from sb3_dqv.networks.centering import Centering
 from sb3_dqv.networks.heads import AdvantageHead, OutputScale
 from sb3_dqv.networks.value import ValueNetwork
@@ -18,7 +19,6 @@ from sb3_dqv.networks.value import ValueNetwork
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 GLOBAL_HOOKS = [getattr(modules, f"_global{name}") for name in HOOKS]
 REPLACEABLE = ("forward", "extract_features", "_compiled_call_impl")
-CONVOLUTIONAL = (NatureCNN, ConvStack, BoardCNN, *SMALL_NETWORKS.values())
 ACTIVATIONS = (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid)
 USES_PER_RETRY = 1000
 
@@ -35,15 +35,6 @@ class _Unknown(Exception):
 def _require(condition: object) -> None:
     if not condition:
         raise _Unknown
-
-
-def _layers(module: Any) -> list[Any]:
-    """The layers that a module runs, in their order."""
-    if type(module) is nn.Sequential:
-        return [layer for child in module for layer in _layers(child)]
-    if type(module) in CONVOLUTIONAL:
-        return [*_layers(module.cnn), *_layers(module.linear)]
-    return _layers(module.flatten) if type(module) is FlattenExtractor else [module]
 
 
 def _is_flatten(layer: Any) -> bool:
@@ -86,7 +77,11 @@ def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis) -> 
         line = (lambda: (1 / 255, None)) if centering is None else (lambda: (centering.scale.item(), centering.shift))
         return [frames.first_convolution(convolution, analysis, line)]
     to_pixels = {None: lambda x: x[..., None], 0: lambda x: x.transpose(0, 2, 3, 1), 2: lambda x: x}[axis]
-    return [lambda obs, _: (to_pixels(inputs(obs)), None), convolution]
+    found: list[steps.Step] = [lambda obs, _: (to_pixels(inputs(obs)), None)]
+    if len(layers) > 1 and type(layers[0]) is nn.ReLU and _is_flatten(layers[1]):
+        del layers[1]
+        return [*found, steps.flat_convolution(convolution)]
+    return [*found, convolution]
 
 
 def _steps(network: Any, analysis: frames.Analysis) -> list[steps.Step]:
@@ -96,11 +91,15 @@ def _steps(network: Any, analysis: frames.Analysis) -> list[steps.Step]:
     for tensor in (*network.parameters(), *network.buffers()):
         _require(type(tensor) in (nn.Parameter, th.Tensor) and tensor.is_cpu and tensor.dtype == th.float32)
         _require(tensor.is_contiguous())
-    layers = [*_layers(network.features_extractor), *_layers(network.head)]
+    layers = [*layers_of(network.features_extractor), *layers_of(network.head)]
     # A layer that is used twice, or weights that none of these layers has, would break this.
     _require([id(weight) for layer in layers for weight in layer.parameters()] == list(map(id, network.parameters())))
-    are_images = not _is_flatten(layers[0])
+    space = network.observation_space
+    if isinstance(space, spaces.Box) and len(space.shape) == 1:  # flattening does nothing, so it may be missing
+        layers = [nn.Flatten(), *(layer for layer in layers if not _is_flatten(layer))]
+    _require(sum(map(_is_flatten, layers)) == 1)
     found = _first_steps(network, layers, analysis)
+    are_images = any(map(_is_flatten, layers))
     while layers:
         if not are_images and type(layers[0]) in (nn.Linear, AdvantageHead):
             found += _dense(layers, is_first=False)
@@ -198,3 +197,6 @@ class Taped(th.autograd.Function):
         weights = [weight for weight in ctx.program.weights if weight.requires_grad]  # a loss differentiates this gradient
         found = iter(th.autograd.grad(ctx.program.network(ctx.obs), weights, gradient, create_graph=True))
         return None, *(next(found) if weight.requires_grad else None for weight in ctx.program.weights)
+
+
+as_taped = super(th.autograd.Function, Taped).apply  # without the Python that serves torch.func

@@ -153,12 +153,12 @@ class Convolution:
 
     def patches(self, pixels: np.ndarray) -> np.ndarray:
         """Floats of shape (batch, rows, columns, inputs of a filter)."""
+        pixels = np.ascontiguousarray(pixels.view(np.uint8) if pixels.dtype == bool else pixels, np.float32)
         if self.padding != (0, 0):
             (n, height, width, channels), (top, left) = pixels.shape, self.padding
             pixels, inner = np.zeros((n, height + 2 * top, width + 2 * left, channels), pixels.dtype), pixels
             pixels[:, top : top + height, left : left + width] = inner
-        copied = np.ascontiguousarray(windows(np.ascontiguousarray(pixels), self.kernel, self.stride))
-        return copied.view(np.uint8 if pixels.dtype == bool else pixels.dtype).astype(np.float32, copy=False)
+        return np.ascontiguousarray(windows(pixels, self.kernel, self.stride)).view(np.float32)
 
     def of_weight(self, of_filters: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(of_filters.reshape(len(self.weight), *self.kernel, -1).transpose(0, 3, 1, 2))
@@ -189,6 +189,32 @@ class Convolution:
         return y, back
 
 
+def flat_convolution(layer: Convolution) -> Step:
+    """A network's only convolution and ``nn.Flatten``. A product per image gives that order with nothing to rearrange."""
+
+    def step(pixels: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
+        if pixels.size * math.prod(layer.kernel) > MANY_PATCH_VALUES:
+            images, convolve_back = layer(pixels, taped)
+            flat, flatten_back = flatten(images, taped)
+            return flat, lambda g: convolve_back(*flatten_back(g))
+        n, filters = len(pixels), layer.filters().reshape(len(layer.bias), -1)
+        patches = layer.patches(pixels).reshape(n, -1, filters.shape[1])
+        if n == 1:
+            y = filters.dot(patches[0].T) + layer.bias[:, None]
+        else:
+            bias, stacked = th.from_numpy(layer.bias[:, None]), th.from_numpy(filters).expand(n, -1, -1)
+            y = th.baddbmm(bias, stacked, th.from_numpy(patches.swapaxes(1, 2))).numpy()
+
+        def back(g: np.ndarray) -> tuple[Any, ...]:
+            of_filters = th.bmm(th.from_numpy(g.reshape(n, len(filters), -1)), th.from_numpy(patches)).numpy()
+            of_bias = column_sums(g).reshape(len(filters), -1).sum(axis=1)
+            return None, layer.of_weight(column_sums(of_filters.reshape(n, -1))), of_bias
+
+        return y.reshape(n, -1), back
+
+    return step
+
+
 def relu(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
     np.maximum(x, _ZERO, out=x) if x.size < MANY_VALUES else th.from_numpy(x).relu_()
     return x, lambda g: (through_relu(g, x),)
@@ -215,8 +241,8 @@ def by_pytorch(layer: nn.Module) -> Step:
 def flatten(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
     """In the order of ``nn.Flatten`` on channel-first images."""
     n, *sides, channels = x.shape
-    flat = x.transpose(0, 3, 1, 2).reshape(n, -1) if x.size < MANY_VALUES else as_planes(x).reshape(n, -1).numpy()
-    return flat, lambda g: (as_pixels(th.from_numpy(g).view(n, channels, *sides).contiguous(memory_format=th.channels_last)),)
+    flat = x.transpose(0, 3, 1, 2).reshape(n, -1)
+    return flat, lambda g: (np.ascontiguousarray(g.reshape(n, channels, *sides).transpose(0, 2, 3, 1)),)
 
 
 def advantages(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
