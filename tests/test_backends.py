@@ -255,6 +255,7 @@ CASES = [
     *((DQV, VECTORS, {"activation_fn": kind}, ALL) for kind in (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Sigmoid)),
     *((DQVMax, space, {"net_arch": [16], "layer_norm": True}, ALL) for space in (VECTORS, *BOARDS)),
     *((DQV, space, {"rescale_inputs": True}, ALL) for space in (spaces.Box(0, 9, (3,)), spaces.Discrete(4, start=1))),
+    *((DQV, BOARDS[0], {"architecture": name}, ALL) for name in ("hard", "dueling-1st", "tiny")),
     (DQVMax, IMAGES, {"architecture": "pooled", "advantage_head": True, **NARROW}, ALL),
     *((DQV, VECTORS, {"architecture": name, "advantage_head": True}, ALL) for name in ("separate", "hard")),
     (DQV, VECTORS, {"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9)}}, ALL),

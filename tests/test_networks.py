@@ -93,3 +93,18 @@ def test_parameter_vectors():
     first, second = (DQV("CnnPolicy", envs.Walk(image=True), seed=seed).policy for seed in (0, 1))
     second.load_from_vector(first.parameters_to_vector())
     th.testing.assert_close(first.state_dict(), second.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "n_weights"),
+    # The convolution has 4·9·16 + 16 weights, the dense layer 1,024·128 + 128, and the outputs 129·3 and 129.
+    [
+        ("separate", 2 * 131_792 + 516),
+        ("hard", 131_792 + 516),
+        ("dueling-1st", 592 + 2 * 131_200 + 516),
+        ("tiny", 2 * 8372 + 132),
+    ],
+)
+def test_what_q_and_v_share_on_a_board(architecture, n_weights):
+    model = DQV("CnnPolicy", "MinAtar/Breakout-v1", policy_kwargs={"architecture": architecture})
+    assert sum(weight.numel() for weight in {*model.q_net.parameters(), *model.v_net.parameters()}) == n_weights

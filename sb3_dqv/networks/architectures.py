@@ -1,4 +1,4 @@
-"""The convolutional networks: the six arrangements of the paper (section VI), two for small frames and one for boards."""
+"""The convolutional networks: the six arrangements of the paper (section VI), two for small frames and two for boards."""
 
 from typing import ClassVar
 
@@ -95,13 +95,24 @@ class Planes(nn.Module):
 class BoardCNN(ConvStack):
     """MinAtar's network (Young and Tian, 2019), for boards in either channel order: one 3×3 convolution, then 128 units."""
 
+    channels: ClassVar[int] = 16
+
     def __init__(self, observation_space: spaces.Space, features_dim: int = 128, normalized_image: bool = False) -> None:
         shape = observation_space.shape or ()
         planes = Planes(shape)
         _, n_inputs, *sides = planes(th.empty(0, *shape)).shape
         # Most cells of a very small board lie on its edge, where no unpadded kernel is centred.
-        convolution = nn.Conv2d(n_inputs, 16, 3, padding=int(min(sides) < 8))
+        convolution = nn.Conv2d(n_inputs, self.channels, 3, padding=int(min(sides) < 8))
         super().__init__(observation_space, [planes, convolution, nn.ReLU()], features_dim)
+
+
+class TinyBoardCNN(BoardCNN):
+    """A quarter of the channels and of the units, as the paper's Tiny-DQV has of Nature's."""
+
+    channels = 4
+
+    def __init__(self, observation_space: spaces.Space, features_dim: int = 32, normalized_image: bool = False) -> None:
+        super().__init__(observation_space, features_dim)
 
 
 SMALL_NETWORKS: dict[str, type[SmallCNN]] = {"tiny": TinyCNN, "micro": MicroCNN, "pooled": PooledCNN}

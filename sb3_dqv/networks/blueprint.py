@@ -11,11 +11,12 @@ from torch import nn
 
 from sb3_dqv import settings
 from sb3_dqv.networks import architectures
-from sb3_dqv.networks.architectures import SMALL_NETWORKS, BoardCNN, ConvStack
+from sb3_dqv.networks.architectures import SMALL_NETWORKS, BoardCNN, ConvStack, TinyBoardCNN, TinyCNN
 from sb3_dqv.networks.centering import Centering
 from sb3_dqv.networks.heads import AdvantageHead
 from sb3_dqv.networks.value import ValueNetwork
 
+ON_A_BOARD = {NatureCNN: BoardCNN, TinyCNN: TinyBoardCNN}
 ONLY_OURS = ("advantage_head", "layer_norm", "rescale_inputs")  # settings that SB3's own policies cannot be given
 
 
@@ -63,10 +64,12 @@ class Blueprint:
             raise ValueError(f"net_arch must be a list of layer widths, not {self.net_arch!r}.")
         self.net_arch = [settings.count("Each width in net_arch", width) for width in self.net_arch]
         self.extractor_class: Any = SMALL_NETWORKS.get(architecture, extractor)
-        if self.extractor_class is NatureCNN and architectures.is_board(self.observation_space, self.normalize_images):
-            if architecture in architectures.SHARED_CONVOLUTIONS:
-                raise ValueError(f"The architecture {architecture!r} needs images. On a board, use 'separate' or 'hard'.")
-            self.extractor_class = BoardCNN
+        if self.extractor_class in ON_A_BOARD and architectures.is_board(self.observation_space, self.normalize_images):
+            if architectures.SHARED_CONVOLUTIONS.get(architecture, 0) > 1:
+                raise ValueError(
+                    f"The architecture {architecture!r} needs images. A board has one convolution: use 'dueling-1st'."
+                )
+            self.extractor_class = ON_A_BOARD[self.extractor_class]
 
     def extractor(self) -> BaseFeaturesExtractor:
         return self.extractor_class(self.observation_space, **self.features_extractor_kwargs)
@@ -86,7 +89,8 @@ class Blueprint:
         if self.architecture == "hard":
             *hidden, output = q_net.head
             return self._join(shared, [*hidden, nn.Linear(output.in_features, 1)])  # type: ignore[arg-type]
-        convolutions = list(shared.cnn)[: 2 * architectures.SHARED_CONVOLUTIONS[self.architecture]]
+        ends = [index + 1 for index, layer in enumerate(shared.cnn) if isinstance(layer, nn.ReLU)]
+        convolutions = list(shared.cnn)[: ends[architectures.SHARED_CONVOLUTIONS[self.architecture] - 1]]
         return self.v_net(ConvStack(self.observation_space, convolutions, shared.features_dim))
 
     def _head(self, extractor: BaseFeaturesExtractor, n_outputs: int) -> list[Any]:
