@@ -5,9 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import optuna
-import yaml
-
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--algo", default="dqvmax")
 parser.add_argument("--env", default="CartPole-v1")
@@ -26,11 +23,7 @@ workers = [subprocess.Popen(command) for _ in range(2)]
 if any([worker.wait() for worker in workers]):  # noqa: C419  (wait for both)
     sys.exit("A worker failed.")
 
-storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(journal))
-study = optuna.load_study(study_name=name, storage=storage)
-n_different = len({str(trial.params) for trial in study.trials})
-print(f"Best of {len(study.trials)} trials, {n_different} of them different: {study.best_value:.1f}")
-
-# Each trial records its whole entry: the configured settings with the sampled ones on top.
-(folder / "best.yml").write_text(yaml.safe_dump({args.env: study.best_trial.user_attrs["entry"]}))
+with (folder / "best.yml").open("w") as file:
+    subprocess.run([Path(sys.executable).with_name("sb3-dqv"), "best", journal, "--study-name", name], stdout=file, check=True)
+print((folder / "best.yml").read_text())
 print(f"Train it on a new seed: python -m rl_zoo3.train --algo {args.algo} --env {args.env} -conf {folder / 'best.yml'}")

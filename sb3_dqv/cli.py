@@ -33,20 +33,22 @@ def _evaluate(args: argparse.Namespace) -> int:
 
 
 def _study(args: argparse.Namespace) -> int:
-    from sb3_dqv.study.running.runner import run_study
+    from sb3_dqv.study.running.runner import describe, run_study
     from sb3_dqv.study.running.slurm import Resources
     from sb3_dqv.study.running.worker import rehearse
+    from sb3_dqv.study.scores import one_point_each
     from sb3_dqv.study.spec import read_study
 
     if not args.slurm and (args.partition or args.gpus or args.cpus or args.memory or args.time_limit):
         raise ValueError("--partition, --gpus, --cpus, --memory and --time-limit need --slurm.")
-    study = read_study(args.file)
+    folder = args.folder or Path("runs", args.file.stem)
+    study = read_study(args.file, folder)
     if args.check:
         rehearse(study.runs)
-        print(f"{study.title}: {len(study.runs)} runs, {sum(run.n_timesteps for run in study.runs):,} steps in all")
+        runs = one_point_each(study.runs)
+        print(f"{study.title}: {len(runs)} runs, {sum(run.n_timesteps for run in runs):,} steps in all\n{describe(study)}")
         return 0
     resources = Resources(args.partition, args.gpus, args.cpus or 2, args.memory, args.time_limit or 240, args.jobs)
-    folder = args.folder or Path("runs", args.file.stem)
     return 0 if run_study(study, folder, args.jobs, args.device, resources if args.slurm else None) else 1
 
 
@@ -54,6 +56,13 @@ def _report(args: argparse.Namespace) -> int:
     from sb3_dqv.study.reporting.report import write_report
 
     print(write_report(args.folder))
+    return 0
+
+
+def _best(args: argparse.Namespace) -> int:
+    from sb3_dqv.zoo.trials import best_entry
+
+    print(best_entry(args.storage, args.study_name), end="")
     return 0
 
 
@@ -103,6 +112,11 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="write a study's report.html, with its PNG, PDF and CSV files")
     report.set_defaults(run=_report)
     report.add_argument("folder", type=Path, help="the study's folder")
+
+    best = commands.add_parser("best", help="print the best trial of -optimize as a zoo entry")
+    best.set_defaults(run=_best)
+    best.add_argument("storage", help="what --storage was: a journal that ends in .log, or a database")
+    best.add_argument("--study-name", help="needed if the storage holds several")
     return parser
 
 

@@ -4,7 +4,7 @@ All that exists only so that files of earlier releases open whole. It works on p
 - Models: format 2 added the policy's default arguments, and 3 the clock, the reward scale and who has the equations.
 - Policies: format 2 allows several target copies.
 - Buffers: format 2 may take its discount from the model.
-- Study folders: format 2 records the settings that its entries leave unsaid.
+- Study folders: format 2 records the settings that its entries leave unsaid, and gives all arms one entry.
 """
 
 import importlib
@@ -102,7 +102,15 @@ def buffer_state(state: dict[str, Any]) -> dict[str, Any]:
 def study_run(stored: dict[str, Any]) -> dict[str, Any]:
     """A folder of format 1 goes on with the defaults that the classes had then, so that its runs stay comparable."""
     networks = {"he_init": False, "center_images": False, "layer_norm": False}
-    return {"implied": {"policy_kwargs": networks, "scale_rewards": False, "batch_size": 32, "precision": "float32"}, **stored}
+    implied = {"policy_kwargs": networks, "scale_rewards": False, "batch_size": 32, "precision": "float32"}
+    return stored if "implied" in stored else {"implied": implied, "hidden_masks": ["info"], **stored}
+
+
+def study_manifest(stored: dict[str, Any], envs: set[str]) -> dict[str, Any]:
+    """In format 1 each arm started from its own entry, and no agent read masks from ``info``."""
+    if stored["format_version"] > 1:
+        return stored
+    return {**stored, "starts": {env: {"asked": None, "lender": "own", "hidden_masks": ["info"]} for env in envs}}
 
 
 def study_entry(new: dict[str, Any], stored: dict[str, Any], implied: dict[str, Any]) -> dict[str, Any]:

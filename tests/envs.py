@@ -107,6 +107,45 @@ class Treadmill(gym.Env):
         return np.zeros(1, np.float32), 1.0, self.t == self.terminate_at, self.t == self.truncate_at, {}
 
 
+class Lottery(gym.Env):
+    """Half of its episodes pay 1 and end at their third step. The others pay nothing, and it truncates them at their fifth."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.wins = 0, self.np_random.random() < 0.5
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        won = bool(self.wins and self.t == 3)
+        return np.zeros(1, np.float32), float(won), won, self.t == 5, {}
+
+
+class OneLegal(Treadmill):
+    """Pays 1 for the only legal one of its 50 actions, in ten steps. It tells which by a method, or in its info."""
+
+    action_space = spaces.Discrete(50)
+
+    def __init__(self, by="method"):
+        super().__init__(terminate_at=10)
+        self.by = by
+        if by == "method":
+            self.action_masks = lambda: np.arange(50) == self.t
+
+    def _info(self):
+        return {"action_mask": np.arange(50) == self.t} if self.by == "info" else {}
+
+    def reset(self, **kwargs):
+        return super().reset()[0], self._info()
+
+    def step(self, action):
+        reward, (obs, _, *ends, _) = float(action == self.t), super().step(action)
+        return obs, reward, *ends, self._info()
+
+
 class Spaced(gym.Env):
     """Random observations from any space."""
 
@@ -127,3 +166,5 @@ class Spaced(gym.Env):
 gym.register("Walk-v0", "envs:Walk", disable_env_checker=True)
 gym.register("MaskedMDP-v0", "envs:MaskedMDP", max_episode_steps=4)
 gym.register("Broken-v0", "envs:Walk", kwargs={"fault": "bug", "at": 20})
+gym.register("OneLegal-v0", "envs:OneLegal")
+gym.register("Treadmill-v0", "envs:Treadmill")

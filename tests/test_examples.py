@@ -2,6 +2,7 @@ import dataclasses
 import runpy
 import sys
 
+import optuna
 import pytest
 import yaml
 from helpers import ROOT, run
@@ -10,6 +11,7 @@ from sb3_dqv import DQV
 from sb3_dqv.study.running import worker
 from sb3_dqv.study.spec import read_study
 from sb3_dqv.zoo import entries
+from sb3_dqv.zoo.trials import open_storage
 
 N_RUNS = {
     "table1": 60,
@@ -21,6 +23,8 @@ N_RUNS = {
     "presets": 60,
     "ablation": 20,
     "pong": 8,
+    "claims-minatar": 100,
+    "claims-sharing": 30,
 }
 
 
@@ -59,6 +63,7 @@ def test_resume(example, tmp_path):
 
 def test_two_workers_share_a_study_and_its_best_trial_becomes_an_entry(tmp_path):
     output = run([sys.executable, ROOT / "examples/tune.py", "--trials", "2", "--steps", "200"], tmp_path)
-    assert "Best of 4 trials, 4 of them different" in output
+    study = optuna.load_study(study_name=None, storage=open_storage(str(tmp_path / "runs/tuning/journal.log")))
+    assert len({str(trial.params) for trial in study.trials}) == 4 and f"# Trial {study.best_trial.number}, the best" in output
     entry = yaml.safe_load((tmp_path / "runs/tuning/best.yml").read_text())["CartPole-v1"]
     assert entries.clean_entry(entry, entries.known_keys("dqvmax")) == entry and "v_learning_rate" in entry

@@ -119,10 +119,14 @@ def test_every_old_path_finds_its_class():
     ],
 )
 def test_a_study_folder_goes_on_though_our_entries_have_changed(text, then, tmp_path):
-    (tmp_path / "study.yml").write_text(f"algos: [dqvmax]\nseeds: 2\n{text}")
-    study = read_study(tmp_path / "study.yml")
-    stored = {name: value for name, value in vars(study.runs[0]).items() if name != "implied"}
-    stored["hyperparams"] = {**{k: v for k, v in stored["hyperparams"].items() if k != "scale_rewards"}, **then}
-    write_json(study.runs[0].folder(tmp_path) / "run.json", stored)
-    write_json(tmp_path / "study.json", {**vars(study), "format_version": 1, "runs": [stored]})
-    assert then.items() <= study.claim(tmp_path).runs[1].hyperparams.items()
+    file, text = tmp_path / "study.yml", f"algos: [dqv, dqvmax]\nseeds: 2\n{text}"
+    file.write_text(f"{text}\nsettings: own")
+    run = read_study(file).runs[1]
+    stored = {name: getattr(run, name) for name in ("algo", "env", "seed", "variant", "grid_point", "evaluation")}
+    stored["hyperparams"] = {**{k: v for k, v in run.hyperparams.items() if k != "scale_rewards"}, **then}
+    write_json(run.folder(tmp_path) / "run.json", stored)
+    manifest = {"format_version": 1, "title": "", "runs": [stored], "target_scores": {}, "gym_packages": []}
+    write_json(tmp_path / "study.json", manifest)
+    file.write_text(text)
+    for _ in range(2):  # the second time, the folder has today's format
+        assert stored["hyperparams"].items() <= read_study(file, tmp_path).claim(tmp_path).runs[3].hyperparams.items()

@@ -12,6 +12,7 @@ from helpers import ROOT
 
 from sb3_dqv import cli
 from sb3_dqv.study.folder import write_json
+from sb3_dqv.study.reporting import tables
 from sb3_dqv.study.reporting.results import Results
 from sb3_dqv.study.spec import read_study
 
@@ -105,3 +106,34 @@ def test_the_target_lies_between_the_scores_and_episodes_count_by_their_own_leng
     )
     results = Results(tmp_path)
     assert (results.target_score("CartPole-v1"), results.all[0].training_score()) == (1001.75, 1002.5)
+
+
+def test_diverged_seeds_count_and_an_arm_that_lost_seeds_gets_no_rank(tmp_path):
+    text = "algos: [dqn, dqv, dqvmax]\nenvs: [CartPole-v1]\nseeds: 3\nn_timesteps: 1000"
+    for run in make_up(tmp_path, text, lambda run: {"dqn": 10 + run.seed, "dqv": 14, "dqvmax": 99}[run.algo]).runs:
+        if run.seed and run.algo == "dqv":
+            write_json(run.folder(tmp_path) / "result.json", {"scores": [50], "diverged": True})  # random play was lucky
+        elif run.seed and run.algo == "dqvmax":
+            (run.folder(tmp_path) / "result.json").rename(run.folder(tmp_path) / "error.txt")
+    results = Results(tmp_path)
+    scores = tables.final_scores(results).data[["seeds", "diverged", "mean", "rank"]].to_numpy().tolist()
+    assert scores == [[3, 0, 11, "best"], [3, 2, 34 / 3, ""], [1, 0, 99, ""]]
+    assert tables.value_bias(results).data["overestimate"].tolist() == [0, np.inf, -1]
+    assert tables.bias_tests(results).data["P(A > B)"][0] == pytest.approx(2.5 / 9)  # -1, 0, 1 against -1, ∞, ∞
+
+
+def test_no_value_bias_is_given_for_the_lucky_seeds_alone(tmp_path):
+    first, _ = make_up(tmp_path, f"{ONE_ARM}\nseeds: 2", lambda run: 0).runs
+    (first.folder(tmp_path) / "value_bias.csv").write_text("step,mean_max_q,mean_v,mean_return,n_states\n1000,nan,nan,nan,0\n")
+    assert tables.value_bias(Results(tmp_path)).data.empty
+
+
+def test_an_aggregate_over_the_users_own_tasks(tmp_path):
+    text = "algos: [dqn, dqv]\nenvs: {CartPole-v1: {score_range: [0, 10]}, Acrobot-v1: }\nseeds: 2\nn_timesteps: 1000"
+    scores = {("C", "dqn"): (1, 2), ("C", "dqv"): (3, 4), ("A", "dqn"): (-500, -200), ("A", "dqv"): (-300, -100)}
+    make_up(tmp_path, text, lambda run: scores[run.env[0], run.algo][run.seed])
+    results = Results(tmp_path)
+    # DQN has 0.1, 0.2, 0 and 0.75, and DQV 0.3, 0.4, 0.5 and 1.
+    assert tables.aggregate(results).data["IQM"].tolist() == pytest.approx([0.15, 0.45])
+    (row,) = tables.improvement(results).data.to_dict("records")
+    assert row["P low"] < row["P(A > B)"] == (0 + 1 / 4) / 2 and row["P high"] > 0.5

@@ -45,3 +45,17 @@ def test_holm():
 def test_poster_band():
     low, high = statistics.poster_band(np.array([[1, 5], [3, np.nan], [10, 7], [20, 9], [4, np.nan]]))
     assert (low.tolist(), high.tolist()) == ([2, 6], [15, 8])
+
+
+def test_with_one_seed_each_the_interval_of_improvement_is_wilsons():
+    wilson = stats.binomtest(3, 4).proportion_ci(method="wilsoncc")
+    found = statistics.probability_of_improvement(*[([1], [0])] * 3, ([0], [1]))
+    assert found == pytest.approx((0.75, wilson.low, wilson.high))
+
+
+@pytest.mark.parametrize(("n_seeds", "shift"), [(3, 0), (3, 2), (10, 1)])
+def test_the_interval_of_improvement_covers_the_truth(n_seeds, shift):
+    rng, truth = np.random.default_rng(0), stats.norm.cdf(shift / 2**0.5)
+    found = [statistics.probability_of_improvement(rng.normal([[shift], [0]], 1, (2, n_seeds))) for _ in range(500)]
+    assert np.mean([low <= truth <= high for _, low, high in found]) >= 0.93
+    assert np.mean([high - low for _, low, high in found]) < 1.6 / n_seeds**0.5

@@ -214,3 +214,38 @@ def test_a_shipped_entry_learns(script, tmp_path):
     script("train", "--algo dqvmax --env CartPole-v1 -n 12000 --seed 0 --eval-freq -1 --verbose 0")
     model = DQVMax.load(tmp_path / "logs/dqvmax/CartPole-v1_1/CartPole-v1.zip")
     assert evaluate_policy(model, make_vec_env("CartPole-v1", 10, seed=0), 10)[0] > 150  # random play scores 22
+
+
+def test_a_trial_on_several_seeds_and_the_best_trial_as_an_entry(script, tmp_path, capsys):
+    given = "exploration_fraction:0.3 replay_buffer_kwargs:'dict(n_steps=2)' learning_rate:0.01 learning_starts:10"
+    script("train", f"--algo dqv {TUNE} --n-trials 2 --seed 5 --optimization-log-path t -params seeds_per_trial:2 {given}")
+    found = trials(tmp_path)
+    assert [trial.value for trial in found] == [sum(trial.user_attrs["scores"]) / 2 for trial in found]
+    assert [len(trial.intermediate_values) for trial in found] == [2, 2]
+    models = [DQV.load(tmp_path / f"t/trial_{(seed - 5) // 2}/seed_{seed}/best_model") for seed in range(5, 9)]
+    assert [model.seed for model in models] == [5, 6, 7, 8] and models[0].buffer_size == models[1].buffer_size
+    for model in models:
+        assert (model.exploration_fraction, model.learning_rate, model.replay_buffer.n_steps) == (0.3, 0.01, 2)
+
+    capsys.readouterr()
+    assert cli.main(["best", "tuning.log"]) == 0
+    (tmp_path / "best.yml").write_text(capsys.readouterr().out)
+    best = max(found, key=lambda trial: trial.value)
+    script("train", f"--algo dqv --env Walk-v0 -conf best.yml --seed {best.user_attrs['seed']} --eval-freq 150")
+    assert_same_weights(DQV.load(tmp_path / "logs/dqv/Walk-v0_2/best_model"), models[2 * best.number])
+
+
+def test_best_names_what_is_wrong_with_a_storage(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name in ("first", "second"):
+        optuna.create_study(storage="sqlite:///two.db", study_name=name)
+    (tmp_path / "text.db").write_text("not a database")
+    for arguments, message in {
+        "sqlite:///missing.db": "There is no Optuna database",
+        "text.db": "not a storage",
+        "two.db": "--study-name: first, second",
+        "two.db --study-name frist": "nearest match is 'first'",
+        "sqlite:///two.db --study-name first": "No trial",
+    }.items():
+        assert cli.main(["best", *arguments.split()]) == 2 and message in capsys.readouterr().err
+    assert not (tmp_path / "missing.db").exists()

@@ -1,10 +1,10 @@
 # The experiment of the poster "Environment-related differences of Deep Q-learning and Double Deep Q-learning",
 # with the settings that its grid search chose, and with the DQV family added.
-# Cost: 240 runs, about an hour on two cores.
+# Cost: 240 runs, about 3 core-hours.
 title: DQN, Double DQN and the DQV family on the poster's four tasks
-algos: [dqn, ddqn, dqv, dqvmax]
+algos: [deepq, ddqn, dqv, dqvmax]
 seeds: 15
-n_timesteps: 16000
+n_timesteps: 50000
 preset: none
 
 envs:
@@ -37,6 +37,6 @@ hyperparams:
   exploration_steps: 1000
 
 evaluation:
-  every: 2000
+  every: 5000
   episodes: 1
   final_episodes: 10

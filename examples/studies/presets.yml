@@ -2,6 +2,7 @@
 # Cost: 60 runs, about 75 minutes on two cores.
 title: The tuned entries beside the zoo's DQN
 algos: [dqn, dqv, dqvmax]
+settings: own
 seeds: [201, 202, 203, 204, 205]
 
 envs:

@@ -1,9 +1,10 @@
 """Action masks, from sb3-contrib's ``action_masks()`` or Gymnasium's ``info["action_mask"]``: True for a legal action."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
@@ -14,6 +15,8 @@ from sb3_dqv.callers import calling_frames
 METHOD = "action_masks"
 INFO_KEY = "action_mask"
 FINAL_MASK_KEY = "terminal_action_mask"
+KINDS = ("info", "method")
+METHOD_IS_HIDDEN = "hides_action_masks"
 
 
 def check_masks(masks: Any, n_states: int, n_actions: int, when: str = "") -> np.ndarray:
@@ -32,7 +35,7 @@ class MaskReader:
     """Reads the masks of the states that a ``VecEnv`` is in, wherever it keeps them."""
 
     def __init__(self, env: VecEnv) -> None:
-        self.env, self._has_method = env, env.has_attr(METHOD)
+        self.env, self._has_method = env, env.has_attr(METHOD) and not env.has_attr(METHOD_IS_HIDDEN)
         self._innermost = env.unwrapped
 
     def read(self, dones: Any = None, infos: Sequence[dict[str, Any]] | None = None) -> list[Any] | None:
@@ -46,6 +49,31 @@ class MaskReader:
             if INFO_KEY in info:
                 return [other.get(INFO_KEY, np.ones_like(info[INFO_KEY])) for other in latest]
         return None
+
+
+class HideMasks(gym.Wrapper):
+    """
+    Keep an agent from seeing an environment's masks.
+
+    :param kinds: Of ``KINDS``
+    """
+
+    def __init__(self, env: gym.Env, kinds: Collection[str] = KINDS) -> None:
+        super().__init__(env)
+        self._hides_info = "info" in kinds
+        if "method" in kinds:  # a VecEnv would find the method beneath any wrapper
+            setattr(self, METHOD_IS_HIDDEN, True)
+
+    def _without_mask(self, result: tuple[Any, ...]) -> Any:
+        if not (self._hides_info and INFO_KEY in result[-1]):
+            return result
+        return *result[:-1], {key: value for key, value in result[-1].items() if key != INFO_KEY}
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        return self._without_mask(self.env.reset(**kwargs))
+
+    def step(self, action: Any) -> Any:
+        return self._without_mask(self.env.step(action))
 
 
 _publishers: "weakref.WeakSet[VecActionMasks]" = weakref.WeakSet()

@@ -1,5 +1,6 @@
 """Turning a study file into its runs. Everything that can be checked without training is checked here."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -14,16 +15,18 @@ from rl_zoo3.utils import ALGOS
 from sb3_dqv import presets, settings, zoo
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.documents import for_json, from_json, read_document
+from sb3_dqv.envs import masks
 from sb3_dqv.envs.atari import is_atari_name, resolve_atari, squash
-from sb3_dqv.study import arms
+from sb3_dqv.study import arms, records
 from sb3_dqv.study.folder import Run, Study, import_packages
 
 MAX_RUNS = 10_000
 KEYS = (
-    *("title", "algos", "envs", "seeds", "n_timesteps", "preset", "hyperparams"),
-    *("variants", "grid", "evaluation", "gym_packages"),
+    *("title", "algos", "envs", "seeds", "n_timesteps", "preset", "settings", "hyperparams"),
+    *("variants", "grid", "tuning_seeds", "evaluation", "gym_packages"),
 )
-EVALUATION_KEYS = ("every", "episodes", "final_episodes", "value_bias")
+EVALUATION_KEYS = ("every", "episodes", "final_episodes", "max_steps", "value_bias")
+FIRST_TUNING_SEED = 1000
 
 
 class _Loader(yaml.SafeLoader):
@@ -91,20 +94,43 @@ def _environment(name: str) -> str:
     return env_id
 
 
-def _seeds(value: Any) -> range | list[int]:
+def _seeds(name: str, value: Any, first: int = 0) -> range | list[int]:
     if not isinstance(value, list):
-        return range(settings.count("seeds", value, high=2**32))
+        return range(first, first + settings.count(name, value, high=2**32 - first))
     seeds = [settings.count("Each seed", seed, low=0, high=2**32 - 1) for seed in value]
     if not seeds or len(set(seeds)) < len(seeds):
-        raise ValueError(f"seeds must be a count or a list of different seeds, not {value}.")
+        raise ValueError(f"{name} must be a count or a list of different seeds, not {value}.")
     return seeds
 
 
 def _evaluation(given: dict[str, Any], env: str, n_timesteps: int) -> dict[str, Any]:
     atari = is_atari_name(env)
     defaults = {"every": max(n_timesteps // 20, 1), "episodes": 1 if atari else 3, "final_episodes": 30 if atari else 100}
-    counts = {name: settings.count(f"evaluation: {name}", given.get(name, default)) for name, default in defaults.items()}
-    return {**counts, "value_bias": settings.choice("value_bias", given.get("value_bias", True), (True, False))}
+    counts = {name: settings.count(f"evaluation: {name}", n) for name, n in (defaults | given).items() if name != "value_bias"}
+    return {**counts, "value_bias": settings.choice("value_bias", given.get("value_bias", True), (True, False, "roll_on"))}
+
+
+def _score_range(value: Any) -> list[float]:
+    ends = [settings.real("Each end of score_range", end, -math.inf, math.inf) for end in _listed(value)]
+    if len(ends) != 2 or ends[0] >= ends[1]:
+        raise ValueError(f"score_range must be a low score and a higher one, such as [-500, -80], not {value!r}.")
+    return ends
+
+
+def _lender(value: Any) -> str:
+    name = str(value or "").strip().lower()
+    if name not in ("", arms.OWN) and not arms.is_value_based(name := _algorithm(name)):
+        raise ValueError(f"`settings` must be `own` or name a value-based algorithm, not {value!r}.")
+    return name
+
+
+def _start(env: str, preset: str, lender: str, algos: list[str], earlier: arms.Start | None) -> arms.Start:
+    """The folder's, if it was made for the same request. Masks are hidden from all arms if one could not obey them."""
+    if earlier is not None and earlier.asked is None and lender in ("", arms.OWN):
+        return earlier
+    start = earlier if earlier and earlier.asked == [preset, lender] else arms.choose_start(env, preset, lender, algos)
+    hides = not set(algos) <= ALGORITHMS.keys() or (earlier is not None and earlier.hidden_masks)
+    return dataclasses.replace(start, hidden_masks=list(masks.KINDS) if hides else [])
 
 
 def _own_algos(kind: str, parts: dict[str, dict[str, Any]], algos: dict[str, Any]) -> dict[str, dict[str, dict[str, Any]]]:
@@ -124,7 +150,7 @@ def _located(package: str, study_file: Path) -> str:
     return package
 
 
-def _expand(document: dict[str, Any], path: Path) -> Study:
+def _expand(document: dict[str, Any], path: Path, earlier: dict[str, arms.Start]) -> Study:
     packages = [_located(str(package), path) for package in _listed(document.get("gym_packages") or [])]
     zoo.register()
     import_packages(packages)
@@ -138,10 +164,15 @@ def _expand(document: dict[str, Any], path: Path) -> Study:
     for algo in (algo for algo, count in n_arms.items() if not count):
         raise ValueError(f"Every variant or every environment leaves out {algo}, so it would never run.")
     grid = {name: v if isinstance(v, list) else [v] for name, v in _section("grid", document.get("grid")).items()}
-    seeds = _seeds(document.get("seeds", 1))
-    n_runs = sum(n_arms.values()) * math.prod(map(len, grid.values())) * len(seeds)
+    seeds = _seeds("seeds", document.get("seeds", 1))
+    tuning = _seeds("tuning_seeds", document["tuning_seeds"], FIRST_TUNING_SEED) if "tuning_seeds" in document else []
+    n_runs = sum(n_arms.values()) * math.prod(map(len, grid.values())) * (len(seeds) + len(tuning))
     if not 0 < n_runs <= MAX_RUNS:
         raise ValueError(f"The study has {n_runs:,} runs. It must have at least one, and the limit is {MAX_RUNS:,}.")
+    if tuning and not grid:
+        raise ValueError("tuning_seeds choose each arm's point of a `grid`, and the study has none.")
+    if both := sorted(set(tuning) & set(seeds)):
+        raise ValueError(f"A seed that tunes an arm must not also judge it, and {both} are in both seeds and tuning_seeds.")
 
     preset = str(document.get("preset") or "").lower()
     if preset and preset not in (known := {arms.NO_PRESET, *(file.parent.name for file in presets.FOLDER.glob("*/*.yml"))}):
@@ -154,6 +185,11 @@ def _expand(document: dict[str, Any], path: Path) -> Study:
         for env, own in envs.items()
         if "target_score" in own
     }
+    ranges = {env: _score_range(own.pop("score_range")) for env, own in envs.items() if "score_range" in own}
+    lender, present = _lender(document.get("settings")), {env: [a for a in algos if a in env_algos[env]] for env in envs}
+    starts = {env: _start(env, preset, lender, present[env], earlier.get(env)) for env in envs}
+    notes = {env: arms.describe_start(starts[env], present[env]) for env in envs}
+    registrations = {env: records.registration(env) for env in envs}
     cells, implied = [], arms.implied_by(preset)
     for env, variant, values in itertools.product(envs, variants, itertools.product(*grid.values())):
         point = dict(zip(grid, values, strict=True))
@@ -161,21 +197,29 @@ def _expand(document: dict[str, Any], path: Path) -> Study:
             if algo not in env_algos[env]:
                 continue
             layers = [common, algos[algo], envs[env], env_algos[env][algo], variants[variant], narrowest, point]
-            entry = from_json(json.dumps(for_json(arms.make_entry(algo, env, preset, layers))))
+            entry = from_json(json.dumps(for_json(arms.make_entry(algo, env, preset, starts[env], layers))))
             label = ", ".join(
                 f"{name}={value if isinstance(value, dict) else entry.get(name, value)}" for name, value in point.items()
             )
-            cells.append((algo, env, variant, label, entry, _evaluation(evaluation, env, entry["n_timesteps"]), implied))
-    if len({cell[:4] for cell in cells}) < len(cells):
+            scoring = _evaluation(evaluation, env, entry["n_timesteps"])
+            cells.append(
+                Run(algo, env, 0, variant, label, entry, scoring, implied, registrations[env], starts[env].hidden_masks)
+            )
+    if len({run.cell for run in cells}) < len(cells):
         raise ValueError("The grid has a value twice.")
     # Seed by seed, so that a study that is still running already compares all its arms.
-    runs = [Run(algo, env, seed, *rest) for seed in seeds for algo, env, *rest in cells]  # type: ignore[arg-type]
-    return Study(str(document.get("title") or path.stem), runs, targets, packages)
+    runs = [dataclasses.replace(run, seed=seed, tunes=seed in tuning) for seed in (*tuning, *seeds) for run in cells]
+    return Study(str(document.get("title") or path.stem), runs, targets, packages, starts, notes, ranges)
 
 
-def read_study(path: Path) -> Study:
-    """Read and check a study file. Every error names the file and its cause."""
+def read_study(path: Path, root: Path | None = None) -> Study:
+    """
+    Read and check a study file. Every error names the file and its cause.
+
+    :param root: The folder that it is to run in. Its arms start where those that are already there did.
+    """
+    earlier = Study.starts_in(root) if root else {}
     try:
-        return _expand(_section("A study file", read_document(path, _Loader, str.lower), KEYS), path)
+        return _expand(_section("A study file", read_document(path, _Loader, str.lower), KEYS), path, earlier)
     except (ValueError, ImportError) as error:
         raise ValueError(f"{path}: {error}") from error

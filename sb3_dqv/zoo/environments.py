@@ -1,6 +1,8 @@
 """How the zoo builds environments for our algorithms, and for every arm of a study."""
 
 import copy
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,17 @@ from rl_zoo3.exp_manager import ExperimentManager
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_dqv.envs.masks import HideMasks
+from sb3_dqv.evaluation.limits import BoundedEpisodes
 from sb3_dqv.evaluation.noop import MAX_FRAMES, RandomActions
 from sb3_dqv.evaluation.value_bias import ValueBiasCallback
 
 
 class EnvManager(ExperimentManager):
-    """Adds evaluation by the no-op regime on Atari."""
+    """Adds evaluation by the no-op regime on Atari, and an end to every other evaluation episode."""
+
+    max_eval_steps: int | None = None
+    hidden_masks: Sequence[str] = ()
 
     def _preprocess_hyperparams(self, hyperparams: dict[str, Any]) -> Any:
         result = super()._preprocess_hyperparams(hyperparams)
@@ -24,9 +31,15 @@ class EnvManager(ExperimentManager):
         return result
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
-        manager, configured = copy.copy(self), self.env_wrapper  # trials on several threads share this manager
+        wrappers: list[Any] = [] if self.env_wrapper is None else [self.env_wrapper]
+        if self.hidden_masks:
+            wrappers.append(functools.partial(HideMasks, kinds=self.hidden_masks))
         if eval_env and self._is_atari:
-            manager.env_wrapper = lambda env: RandomActions(env if configured is None else configured(env))
+            wrappers.append(RandomActions)
+        if eval_env and (self.max_eval_steps or not self._is_atari):
+            wrappers.append(functools.partial(BoundedEpisodes, max_steps=self.max_eval_steps))
+        manager = copy.copy(self)  # trials on several threads share this manager
+        manager.env_wrapper = lambda env: functools.reduce(lambda inner, wrapper: wrapper(inner), wrappers, env)
         return super(EnvManager, manager).create_envs(n_envs, eval_env, no_log)
 
 

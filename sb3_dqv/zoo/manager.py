@@ -23,7 +23,7 @@ from sb3_dqv.evaluation.value_bias import ValueBiasCallback
 from sb3_dqv.zoo import entries, runs, state
 from sb3_dqv.zoo.resuming import EarlierRun
 from sb3_dqv.zoo.stopping import KeepState, StopOnSignal
-from sb3_dqv.zoo.tuning import TuningManager
+from sb3_dqv.zoo.tuning import SEEDS_PER_TRIAL, TuningManager
 
 
 class _SaveFirstNormalization(SaveVecNormalizeCallback):
@@ -53,7 +53,7 @@ class DQVManager(TuningManager):
         return entries.find_entry(entries.read_config(self.config), self.env_name.gym_id, self.config)
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        known = entries.known_keys(self.algo)
+        known = entries.known_keys(self.algo) | {SEEDS_PER_TRIAL: 1}
         if self.continue_training:
             self._earlier = EarlierRun(Path(self.trained_agent), ALGORITHMS[self.algo], self.env_name.gym_id)
             base = self._earlier.entry(self._configured_entry)
@@ -71,6 +71,7 @@ class DQVManager(TuningManager):
         self._v_rate_is_ours = self._v_rate_is_ours and "v_learning_rate" not in overrides
         displaced = settings.displaced_by(overrides, self._v_rate_is_ours)
         entry = entries.clean_entry({**{name: base[name] for name in base.keys() - displaced}, **overrides}, known)
+        self.seeds_per_trial = settings.count(SEEDS_PER_TRIAL, entry.pop(SEEDS_PER_TRIAL, 1))
         self._given = set(overrides)
         self._changed = {name for name, value in overrides.items() if base.get(name, known[name]) != value}
         if self.continue_training:

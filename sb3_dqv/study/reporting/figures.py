@@ -80,6 +80,12 @@ def _learning(axes: Axes, results: Results, env: str, axis: str) -> None:
         _mean_and_deviation(axes, grid, samples, _colour(results, arm))
 
 
+def _greedy(axes: Axes, results: Results, env: str) -> None:
+    for arm, runs in results.by_arm(env):
+        if len(scores := pd.DataFrame([run.greedy for run in runs if len(run.greedy)]).sort_index(axis=1)):
+            _mean_and_deviation(axes, scores.columns.to_numpy(), scores.to_numpy(), _colour(results, arm))
+
+
 def _true_return(axes: Axes, runs: list[RunResult], average: Callable, colour: str) -> None:
     value = average([run.final_bias("mean_return") for run in runs] or [np.nan])
     if np.isfinite(value):
@@ -169,6 +175,9 @@ def make_plots(results: Results) -> dict[str, Plot]:
         ("value_estimates", "Against the true return", f"{values} Means ± 1 standard deviation.", _values, "steps", "max Q"),
         ("poster_values", "In the poster's form", f"{values} {poster}", _poster_values, "steps", "max Q"),
     ]
+    if any(len(result.greedy) for result in results.all):
+        greedy = "Evaluations during training, played as the final ones are: mean over seeds ± 1 standard deviation."
+        figures.append(("curves_greedy", "Without exploration", greedy, _greedy, "steps", "score"))
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.simplefilter("ignore", RuntimeWarning)  # means of no seeds are NaN, and are not drawn
         return {name: Plot(name, title, caption, *_draw(results, *drawing)) for name, title, caption, *drawing in figures}  # type: ignore[arg-type]

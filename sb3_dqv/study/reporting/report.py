@@ -15,9 +15,10 @@ from sb3_dqv.study.reporting.figures import make_plots
 from sb3_dqv.study.reporting.results import Results
 
 TABLES = (
-    *(tables.final_scores, tables.beside_table_i, tables.human_normalized, tables.score_tests),
+    *(tables.final_scores, tables.beside_table_i, tables.human_normalized, tables.aggregate),
+    *(tables.improvement, tables.score_tests),
     *(tables.steps_to_score, tables.speed_tests, tables.value_bias, tables.bias_tests),
-    *(tables.grid_search, tables.hyperparameters, tables.every_run),
+    *(tables.grid_search, tables.tuning, tables.hyperparameters, tables.every_run),
 )
 WRITTEN = ".report-files"  # lists the files that the latest report wrote
 
@@ -68,6 +69,8 @@ def write_report(root: Path) -> Path:
         tables=filled,
         counts=Counter(result.status for result in results.all),
         has_bias=any(len(result.bias) for result in results.all),
+        unequal={env: names for env in results.envs if (names := results.unequal_settings(env))},
+        n_cut=sum(result.outcome.n_cut for result in results.all),
         version=__version__,
     )
     write_text(root / "report.html", page)

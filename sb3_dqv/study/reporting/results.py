@@ -1,17 +1,21 @@
 """What the runs of a study have logged so far."""
 
+import contextlib
 import io
-import json
 import math
+import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sb3_dqv.evaluation.value_bias import ValueBias
-from sb3_dqv.study.folder import EPISODES, RESULT, VALUE_BIAS, Run, Study
+from sb3_dqv.study import records
+from sb3_dqv.study.folder import EPISODES, EVALUATIONS, MODEL_SETTINGS, VALUE_BIAS, Run, Study, read_json
+from sb3_dqv.study.scores import Choice, Outcome, read_outcomes
 
 WINDOW = 10  # training episodes in a running mean
 
@@ -22,31 +26,55 @@ def _read_log(file: Path, columns: list[str]) -> pd.DataFrame:
     return pd.read_csv(io.StringIO(text or ",".join(columns)), dtype=float)
 
 
+def _read_evaluations(file: Path) -> pd.Series:
+    with contextlib.suppress(OSError, EOFError, zipfile.BadZipFile), np.load(file) as saved:  # a run may be writing it
+        return pd.Series(saved["results"].mean(axis=1), saved["timesteps"])
+    return pd.Series(dtype=float)
+
+
 @dataclass
 class RunResult:
     """
     :param episodes: ``step``, ``seconds``, ``episode``, ``score`` and its running mean ``smooth``, by training episode
     :param bias: ``step`` and the fields of ``ValueBias``
-    :param score: The finished agent's mean score, else NaN
+    :param greedy: The mean score of each evaluation during training, by step
+    :param settings: What the model had; empty before the run has begun
     """
 
     run: Run
     status: str
     error: str
+    outcome: Outcome
     episodes: pd.DataFrame
     bias: pd.DataFrame
-    score: float
+    greedy: pd.Series
+    settings: dict[str, Any]
 
     @classmethod
-    def read(cls, run: Run, root: Path) -> "RunResult":
+    def read(cls, run: Run, root: Path, outcome: Outcome) -> "RunResult":
         folder, status, error = run.folder(root), run.status(root), run.error(root)
         if differences := run.differences(root):
             folder, status, error = folder / "not-read", "left out", f"Made with other settings: {'; '.join(differences)}"
+        elif outcome.diverged:
+            status, error = "diverged", ""
         episodes = _read_log(folder / EPISODES, ["step", "seconds", "score"])
         episodes["episode"] = np.arange(1, len(episodes) + 1)
         episodes["smooth"] = episodes["score"].rolling(WINDOW, min_periods=1).mean()
-        score = float(np.mean(json.loads((folder / RESULT).read_bytes())["scores"])) if status == "finished" else np.nan
-        return cls(run, status, error, episodes, _read_log(folder / VALUE_BIAS, ["step", *ValueBias._fields]), score)
+        bias, settings = _read_log(folder / VALUE_BIAS, ["step", *ValueBias._fields]), {}
+        if (folder / MODEL_SETTINGS).exists():
+            settings = read_json(folder / MODEL_SETTINGS)
+        elif status == "finished":
+            settings = records.of_model_file(run.algo, folder / f"{run.env_name}.zip", run.hyperparams)
+        return cls(run, status, error, outcome, episodes, bias, _read_evaluations(folder / EVALUATIONS), settings)
+
+    @property
+    def score(self) -> float:
+        """What it counts with once it has finished or diverged, else NaN."""
+        return self.outcome.score
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("finished", "diverged")
 
     def final_bias(self, column: str) -> float:
         return float(self.bias[column].iloc[-1]) if self.status == "finished" and len(self.bias) else np.nan
@@ -73,41 +101,54 @@ class RunResult:
 
 class Results:
     """
-    A study's results. Where it has a grid, each environment is shown at one point: the best for all arms jointly.
+    A study's results. Where it has a grid, each arm is shown at the one point that ``choice`` gives it.
 
     :param root: The study's folder
     """
 
     def __init__(self, root: Path) -> None:
         self.study = Study.open(root)
-        self.all = [RunResult.read(run, root) for run in self.study.runs]
-        self.envs = list(dict.fromkeys(run.env for run in self.study.runs))
-        self.arms = list(dict.fromkeys(run.arm for run in self.study.runs))
-        self.grid = self._rank_grid()
-        chosen = self.grid[self.grid["chosen"]]
-        self.grid_points = dict(zip(chosen["environment"], chosen["grid point"], strict=True))
+        runs, outcomes = self.study.runs, read_outcomes(self.study.runs, root)
+        self.choice = Choice(runs, outcomes)
+        self.all = [
+            RunResult.read(run, root, outcome)
+            for run, outcome in zip(runs, outcomes, strict=True)
+            if self.choice.makes(run) or run.status(root) != "waiting"
+        ]
+        self.envs = list(dict.fromkeys(run.env for run in runs))
+        self.arms = list(dict.fromkeys(run.arm for run in runs))
+        self.incomplete: set[tuple[str, str]] = set()  # the environments and arms with a run that went wrong
         self._shown: dict[tuple[str, str], list[RunResult]] = {}
-        for result in self.all:
-            if result.run.grid_point == self.grid_points[result.run.env] and result.status not in ("failed", "left out"):
+        for result in (result for result in self.all if self.choice.reports(result.run)):
+            if result.status in ("failed", "left out", "diverged"):
+                self.incomplete.add((result.run.env, result.run.arm))
+            if result.status not in ("failed", "left out"):
                 self._shown.setdefault((result.run.env, result.run.arm), []).append(result)
-
-    def _rank_grid(self) -> pd.DataFrame:
-        """Each point's final score, averaged over seeds and then arms. Points with a score for more arms come first."""
-        rows = [(result.run.env, result.run.grid_point, result.run.arm, result.score) for result in self.all]
-        scores = pd.DataFrame(rows, columns=["environment", "grid point", "arm", "score"])
-        by_arm = scores.groupby(["environment", "grid point", "arm"], sort=False)["score"].mean()
-        points = by_arm.groupby(["environment", "grid point"], sort=False).agg(["mean", "count"]).reset_index()
-        best = points.sort_values(["count", "mean"], ascending=False, kind="stable").drop_duplicates("environment").index
-        return points.assign(chosen=points.index.isin(best)).rename(columns={"mean": "mean score", "count": "arms scored"})
 
     def by_arm(self, env: str) -> Iterator[tuple[str, list[RunResult]]]:
         """Each arm's runs on an environment, without those that failed."""
         return ((arm, self._shown.get((env, arm), [])) for arm in self.arms)
 
     def final_scores(self, env: str) -> dict[str, np.ndarray]:
-        """The scores of each arm that has finished runs."""
-        scores = {arm: [run.score for run in runs if run.status == "finished"] for arm, runs in self.by_arm(env)}
+        """The scores of each arm that has runs that have ended."""
+        scores = {arm: [run.score for run in runs if np.isfinite(run.score)] for arm, runs in self.by_arm(env)}
         return {arm: np.array(values) for arm, values in scores.items() if values}
+
+    def settings(self, env: str) -> dict[str, dict[str, list[Any]]]:
+        """By setting and by arm, the different values that its models had."""
+        found: dict[str, dict[str, list[Any]]] = {}
+        for arm, runs in self.by_arm(env):
+            for name, value in (pair for run in runs for pair in run.settings.items()):
+                values = found.setdefault(name, {}).setdefault(arm, [])
+                values += [] if value in values else [value]
+        return dict(sorted(found.items()))
+
+    def unequal_settings(self, env: str) -> list[str]:
+        """Those that two runs both have, with different values."""
+        pooled = {
+            name: [value for values in by_arm.values() for value in values] for name, by_arm in self.settings(env).items()
+        }
+        return [name for name, values in pooled.items() if values.count(values[0]) < len(values)]
 
     def target_score(self, env: str) -> float:
         """The study's target, or else three quarters of the way from the first episodes to the best arm's last."""

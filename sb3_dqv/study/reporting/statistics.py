@@ -2,9 +2,10 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy import optimize, stats
 
 N_RESAMPLES = 5000
+Z_95 = 1.959964
 MAX_EXACT = 60  # seeds of both arms, up to which a p-value is exact
 
 
@@ -49,6 +50,28 @@ def _exact_p(first: np.ndarray, second: np.ndarray) -> float:
         ways[1:, rank:] += ways[:-1, :-rank].copy()
     distances = np.abs(np.arange(ways.shape[1]) - n * (len(ranks) + 1))
     return float(ways[n, distances >= distances[ranks[:n].sum()]].sum() / ways[n].sum())
+
+
+def probability_of_improvement(*pairs: tuple[ArrayLike, ArrayLike]) -> tuple[float, float, float]:
+    """
+    The chance that a seed of the first sample beats one of the second, with a tie as half, and its 95% interval.
+
+    The interval holds each chance that a z-test would not reject, with Hanley and McNeil's variance at that chance. Unlike a
+    bootstrap's, it does not shrink to a point when a few seeds happen not to overlap.
+
+    :param pairs: Two samples for each environment. The chance is the mean over them.
+    """
+    signs = [np.sign(np.subtract.outer(np.asarray(first), np.asarray(second))) for first, second in pairs]
+    estimate, (m, n) = float(np.mean([(1 + each.mean()) / 2 for each in signs])), np.array([each.shape for each in signs]).T
+    correction = 0.5 / (len(pairs) * (m * n).min())  # for continuity
+
+    def excess(p: float) -> float:
+        variances = p * (1 - p) * (1 + ((m + n) / 2 - 1) * ((1 - p) / (2 - p) + p / (1 + p))) / (m * n)
+        return max(abs(estimate - p) - correction, 0) ** 2 - Z_95**2 * variances.sum() / len(pairs) ** 2
+
+    inside = float(np.clip(estimate, 1e-9, 1 - 1e-9))
+    low, high = (end if excess(end) <= 0 else optimize.brentq(excess, inside, end) for end in (0.0, 1.0))
+    return estimate, low, high
 
 
 def holm(p_values: ArrayLike) -> np.ndarray:

@@ -35,27 +35,35 @@ class Table:
         self.data.map(as_text).to_csv(folder / f"{self.name}.csv", index=False, float_format="%.8g")
 
 
+def _without_unused(data: pd.DataFrame, *columns: str) -> pd.DataFrame:
+    return data.drop(columns=[column for column in columns if column in data and not data[column].any()])
+
+
 def final_scores(results: Results) -> Table:
     rows: list[dict[str, Any]] = []
     marks = {}
     for env in results.envs:
         scores = results.final_scores(env)
-        podium = dict(zip(sorted({s.mean() for s in scores.values()}, reverse=True), ("best", "second"), strict=False))
+        means = {sample.mean() for arm, sample in scores.items() if (env, arm) not in results.incomplete}
+        podium = dict(zip(sorted(means, reverse=True), ("best", "second"), strict=False))
+        diverged = {arm: sum(run.outcome.diverged for run in runs) for arm, runs in results.by_arm(env)}
         for arm, sample in scores.items():
-            if rank := podium.get(sample.mean(), ""):
+            if rank := "" if (env, arm) in results.incomplete else podium.get(sample.mean(), ""):
                 marks[len(rows), "mean"] = rank
             low, high = statistics.bootstrap_interval(sample)
             spread = sample.std(ddof=1) if len(sample) > 1 else np.nan
             rows.append(
-                {"environment": env, "arm": arm, "seeds": len(sample), "mean": sample.mean(), "rank": rank, "std": spread}
+                {"environment": env, "arm": arm, "seeds": len(sample), "diverged": diverged[arm]}
+                | {"mean": sample.mean(), "rank": rank, "std": spread}
                 | {"median": np.median(sample), "IQM": statistics.interquartile_mean(sample), "IQM low": low, "IQM high": high}
             )
     caption = (
         "Each seed counts with the mean score of its final model, which plays greedily, or by the no-op regime on Atari. "
-        "IQM is the interquartile mean over seeds, with its 95% bootstrap interval; with under ten seeds that interval is "
-        "too narrow."
+        "A seed that diverged counts with the lowest score on its environment, that of random play included. An arm "
+        "with a seed that diverged or failed gets no rank. IQM is the interquartile mean over seeds, with its 95% bootstrap "
+        "interval; with under ten seeds that interval is too narrow."
     )
-    return Table("final_scores", "Final scores", caption, pd.DataFrame(rows), marks)
+    return Table("final_scores", "Final scores", caption, _without_unused(pd.DataFrame(rows), "diverged"), marks)
 
 
 def beside_table_i(results: Results) -> Table:
@@ -70,14 +78,54 @@ def beside_table_i(results: Results) -> Table:
     return Table("table_i", "Beside Table I", caption, pd.DataFrame(rows))
 
 
+def _scored_by_all(results: Results) -> dict[str, dict[str, np.ndarray]]:
+    return {env: scores for env in results.envs if len(scores := results.final_scores(env)) == len(results.arms)}
+
+
+def _iqm_over(strata: list[Any]) -> dict[str, float]:
+    low, high = statistics.bootstrap_interval(*strata)
+    return {"IQM": statistics.interquartile_mean(np.concatenate(strata)), "IQM low": low, "IQM high": high}
+
+
+def aggregate(results: Results) -> Table:
+    tasks, normalized = _scored_by_all(results), []
+    for env, by_arm in tasks.items() if len(tasks) > 1 else ():
+        pooled = np.concatenate(list(by_arm.values()))
+        low, high = results.study.score_ranges.get(env, (pooled.min(), pooled.max()))
+        normalized.append({arm: (sample - low) / ((high - low) or 1) for arm, sample in by_arm.items()})
+    rows = [
+        {"arm": arm, "environments": len(tasks), **_iqm_over([task[arm] for task in normalized])}
+        for arm in (results.arms if normalized else ())
+    ]
+    caption = (
+        "Over the environments that every arm has finished, with a bootstrap stratified by environment. The ends of an "
+        "environment's score_range count as 0 and 1. Without one, its lowest and its highest final score do, so that these "
+        "numbers compare this study's arms and nothing else."
+    )
+    return Table("aggregate", "Over all environments", caption, pd.DataFrame(rows))
+
+
+def _improvement(*pairs: Any) -> dict[str, float]:
+    return dict(zip(("P(A > B)", "P low", "P high"), statistics.probability_of_improvement(*pairs), strict=True))
+
+
+def improvement(results: Results) -> Table:
+    scores, rows = [results.final_scores(env) for env in results.envs], []
+    for first, second in itertools.combinations(results.arms, 2):
+        if len(pairs := [(task[first], task[second]) for task in scores if first in task and second in task]) > 1:
+            rows.append({"A": first, "B": second, "environments": len(pairs), **_improvement(*pairs)})
+    caption = (
+        "The chance that a run of A ends above one of B, as the mean over environments, with its uncorrected 95% interval."
+    )
+    return Table("improvement", "Probability of improvement", caption, pd.DataFrame(rows))
+
+
 def human_normalized(results: Results) -> Table:
-    games = [env for env in results.envs if reference.table_row(env) and len(results.final_scores(env)) == len(results.arms)]
+    games = {env: scores for env, scores in _scored_by_all(results).items() if reference.table_row(env)}
     rows = []
     for arm in results.arms if games else []:
-        strata: Any = [[reference.human_normalized(env, score) for score in results.final_scores(env)[arm]] for env in games]
-        low, high = statistics.bootstrap_interval(*strata)
-        iqm = statistics.interquartile_mean(np.concatenate(strata))
-        rows.append({"arm": arm, "games": len(games), "IQM": iqm, "IQM low": low, "IQM high": high})
+        strata = [[reference.human_normalized(env, score) for score in scores[arm]] for env, scores in games.items()]
+        rows.append({"arm": arm, "games": len(games), **_iqm_over(strata)})
     caption = (
         "Over the games that every arm has finished, with a bootstrap stratified by game. Table I's random player has 0 and "
         "its human 1. Those are the older human scores (Pong 9.3, where later papers use 14.6)."
@@ -88,15 +136,16 @@ def human_normalized(results: Results) -> Table:
 def _pairwise(samples: dict[str, dict[str, Any]], name: str, title: str) -> Table:
     rows = []
     for env, by_arm in samples.items():
-        pairs = list(itertools.combinations([arm for arm, sample in by_arm.items() if len(sample)], 2))
+        by_arm = {arm: np.minimum(np.asarray(sample), 1e300) for arm, sample in by_arm.items() if len(sample)}  # ∞ ties with ∞
+        pairs = list(itertools.combinations(by_arm, 2))
         tests = [statistics.mann_whitney(by_arm[first], by_arm[second]) for first, second in pairs]
         for (first, second), (u, p), adjusted in zip(pairs, tests, statistics.holm([p for _, p in tests]), strict=True):
-            share = u / (len(by_arm[first]) * len(by_arm[second]))
-            rows.append({"environment": env, "A": first, "B": second, "P(A > B)": share, "U": u, "p": p, "p (Holm)": adjusted})
+            chance = _improvement((by_arm[first], by_arm[second]))
+            rows.append({"environment": env, "A": first, "B": second, **chance, "U": u, "p": p, "p (Holm)": adjusted})
     marks = {(i, "p (Holm)"): "significant" for i, row in enumerate(rows) if row["p (Holm)"] <= ALPHA}
     caption = (
         "Two-sided Mann-Whitney U tests over seeds, with Holm's correction within each environment. Bold marks p ≤ 0.05, "
-        "which fewer than four seeds per arm cannot reach."
+        "which fewer than four seeds per arm cannot reach. P low and P high bound P(A > B) at 95%, uncorrected."
     )
     return Table(name, title, caption, pd.DataFrame(rows), marks)
 
@@ -110,7 +159,7 @@ def steps_to_score(results: Results) -> Table:
     for env in results.envs:
         target = results.target_score(env)
         for arm, runs in results.by_arm(env):
-            finished = [run for run in runs if run.status == "finished"]
+            finished = [run for run in runs if run.has_ended]
             if finished:
                 steps = np.array([run.steps_to(target) for run in finished])
                 areas = [run.training_score() for run in finished if len(run.episodes)]
@@ -129,11 +178,7 @@ def steps_to_score(results: Results) -> Table:
 
 def speed_tests(results: Results) -> Table:
     samples = {
-        env: {
-            # A run that never reaches the target ranks behind all that do.
-            arm: [min(run.steps_to(target), 1e18) for run in runs if run.status == "finished"]
-            for arm, runs in results.by_arm(env)
-        }
+        env: {arm: [run.steps_to(target) for run in runs if run.has_ended] for arm, runs in results.by_arm(env)}
         for env, target in zip(results.envs, map(results.target_score, results.envs), strict=True)
     }
     return _pairwise(samples, "speed_tests", "Tests of the steps to reach the score")
@@ -143,8 +188,13 @@ def _final_bias(results: Results, env: str) -> dict[str, pd.DataFrame]:
     columns = {"mean_max_q": "max Q", "mean_v": "V", "mean_return": "true return"}
     frames = {}
     for arm, runs in results.by_arm(env):
-        frame = pd.DataFrame({label: [run.final_bias(column) for run in runs] for column, label in columns.items()})
-        frames[arm] = frame.assign(overestimate=frame["max Q"] - frame["true return"]).dropna(subset="overestimate")
+        ended = [run for run in runs if run.has_ended]
+        frame = pd.DataFrame({label: [run.final_bias(column) for run in ended] for column, label in columns.items()})
+        frame["overestimate"] = np.where(
+            [run.outcome.diverged for run in ended], np.inf, frame["max Q"] - frame["true return"]
+        )
+        if len(frame) and frame["overestimate"].notna().all():  # which seeds have a number depends on how they fared
+            frames[arm] = frame
     return frames
 
 
@@ -153,9 +203,11 @@ def value_bias(results: Results) -> Table:
         {"environment": env, "arm": arm, "seeds": len(frame), **frame.median().to_dict()}
         for env in results.envs
         for arm, frame in _final_bias(results, env).items()
-        if len(frame)
     ]
-    caption = "Medians over seeds for the finished agents. The overestimate is each seed's max Q less its true return."
+    caption = (
+        "Medians over seeds for the finished agents. The overestimate is each seed's max Q less its true return, and ∞ if it "
+        "diverged. An arm is missing if truncation left any of its seeds without a complete return."
+    )
     return Table("value_bias", "Value bias at the end", caption, pd.DataFrame(rows))
 
 
@@ -164,32 +216,50 @@ def bias_tests(results: Results) -> Table:
     return _pairwise(samples, "bias_tests", "Tests of the overestimate")
 
 
+def _grid(name: str, title: str, caption: str, points: pd.DataFrame) -> Table:
+    searched = points[points["grid point"] != ""].reset_index(drop=True)
+    return Table(name, title, caption, searched, {(int(i), "mean score"): "best" for i in np.flatnonzero(searched["chosen"])})
+
+
 def grid_search(results: Results) -> Table:
-    searched = results.grid[results.grid["grid point"] != ""].reset_index(drop=True)
-    marks = {(int(i), "mean score"): "best" for i in np.flatnonzero(searched["chosen"])}
     caption = (
         "Mean final score over all arms. The rest of the report shows each environment at its chosen point. The same seeds "
-        "chose it, so confirm it on new ones."
+        "chose it, so confirm it on new ones, or set tuning_seeds."
     )
-    return Table("grid", "Grid search", caption, searched, marks)
+    return _grid("grid", "Grid search", caption, results.choice.joint)
+
+
+def tuning(results: Results) -> Table:
+    caption = (
+        "Mean final score on the tuning seeds. The rest of the report shows each arm at its chosen point, on other seeds."
+    )
+    return _grid("tuning", "Each arm's grid search", caption, results.choice.by_arm)
 
 
 def every_run(results: Results) -> Table:
     rows = [
         {"environment": result.run.env, "arm": result.run.arm, "grid point": result.run.grid_point, "seed": result.run.seed}
-        | {"status": result.status, "score": result.score, "max Q": result.final_bias("mean_max_q")}
-        | {"true return": result.final_bias("mean_return"), "error": result.error}
+        | {"tuning": result.run.tunes, "status": result.status, "score": result.score, "episodes cut": result.outcome.n_cut}
+        | {"max Q": result.final_bias("mean_max_q"), "true return": result.final_bias("mean_return"), "error": result.error}
         for result in results.all
     ]
     data = pd.DataFrame(rows).sort_values(["environment", "arm", "grid point", "seed"], ignore_index=True)
-    unused = [column for column in ("grid point", "error") if not data[column].any()]
-    return Table("runs", "Every run", "One row for each run of the study.", data.drop(columns=unused))
+    data = _without_unused(data, "grid point", "tuning", "episodes cut", "error")
+    return Table("runs", "Every run", "One row for each run of the study.", data)
+
+
+def _as_written(values: list[Any]) -> Any:
+    texts = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in values]
+    return values[0] if len(values) == 1 and type(values[0]) is int else " or ".join(texts) or None
 
 
 def hyperparameters(results: Results) -> Table:
-    cells = {(run.env, run.arm): run for run in results.study.runs if run.grid_point == results.grid_points[run.env]}
-    rows = [
-        {"environment": env, "arm": arm, "settings": ", ".join(f"{key}: {value}" for key, value in run.hyperparams.items())}
-        for (env, arm), run in cells.items()
-    ]
-    return Table("settings", "Settings", "Each arm's zoo entry. All else is the class's default.", pd.DataFrame(rows))
+    rows: list[dict[str, Any]] = []
+    for env in results.envs:
+        unequal = results.unequal_settings(env)
+        for name, by_arm in results.settings(env).items():
+            values = {arm: _as_written(by_arm.get(arm, [])) for arm in results.arms}
+            rows.append({"environment": env, "setting": name, "differs": name in unequal, **values})
+    marks = {(i, column): "differs" for i, row in enumerate(rows) if row["differs"] for column in ("setting", *results.arms)}
+    caption = "Read from the models themselves. A dash stands where an algorithm has no such setting."
+    return Table("settings", "Settings", caption, pd.DataFrame(rows, dtype=object), marks)

@@ -10,6 +10,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from sb3_dqv import terminal
+from sb3_dqv.study import scores
 from sb3_dqv.study.folder import EPISODES, ERROR, OUTPUT, Run, Study
 from sb3_dqv.study.running.local import run_locally
 from sb3_dqv.study.running.slurm import Resources, run_on_slurm
@@ -22,34 +23,48 @@ def _steps_done(run: Run, root: Path) -> int:
     return 0
 
 
+def describe(study: Study) -> str:
+    return "\n".join(f"{', '.join(envs)}: {note}" for note, envs in study.notes_by_text().items())
+
+
 @terminal.forgiving_output()
 def run_study(study: Study, root: Path, jobs: int | None = None, device: str = "auto", slurm: Resources | None = None) -> bool:
     """Skip the finished runs, resume or start the others, and return whether all have finished."""
     study = study.claim(root)
-    pending = [run for run in study.runs if run.status(root) != "finished"]
-    print(f"{study.title}: {len(study.runs)} runs, of which {len(study.runs) - len(pending)} have finished", flush=True)
-    for run in pending:
-        (run.folder(root) / ERROR).unlink(missing_ok=True)
-    if pending:
+    n_finished = sum(run.status(root) == "finished" for run in study.runs)
+    print(f"{study.title}: {len(scores.one_point_each(study.runs))} runs, of which {n_finished} have finished")
+    print(describe(study), flush=True)
+
+    def make(runs: list[Run]) -> None:
+        if not (pending := [run for run in runs if run.status(root) != "finished"]):
+            return
+        for run in pending:
+            (run.folder(root) / ERROR).unlink(missing_ok=True)
         if slurm is None:
             ticks = run_locally(pending, root, study.gym_packages, jobs, device)
         else:
             ticks = run_on_slurm(pending, root, study.gym_packages, slurm, device)
-        previous = {number: signal.signal(number, signal.default_int_handler) for number in terminal.stop_signals()}
-        try:
-            with contextlib.closing(ticks):  # type: ignore[type-var]
-                _show_progress(ticks, pending, root)
-        except KeyboardInterrupt:
-            print("Interrupted. The same command goes on from here.", file=sys.stderr)
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-    counts = Counter(run.status(root) for run in study.runs)
-    for run in study.runs:
+        with contextlib.closing(ticks):  # type: ignore[type-var]
+            _show_progress(ticks, pending, root)
+
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in terminal.stop_signals()}
+    try:
+        make([run for run in study.runs if run.tunes])
+        make([run for run in scores.runs_to_make(study.runs, root) if not run.tunes])
+    except KeyboardInterrupt:
+        print("Interrupted. The same command goes on from here.", file=sys.stderr)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    runs = scores.runs_to_make(study.runs, root)
+    for run, outcome in zip(runs, scores.read_outcomes(runs, root), strict=True):
         if run.status(root) == "failed":
             print(f"Failed: {run}: {run.error(root)} (see {run.folder(root) / OUTPUT})", file=sys.stderr)
+        elif outcome.diverged:
+            print(f"Diverged, and counts with the lowest score: {run}", file=sys.stderr)
+    counts = Counter(run.status(root) for run in runs)
     print(", ".join(f"{count} {status}" for status, count in counts.items()))
-    return counts["finished"] == len(study.runs)
+    return counts["finished"] == len(runs)
 
 
 def _show_progress(ticks: Iterator[None], runs: list[Run], root: Path) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import csv
 import dataclasses
 import io
@@ -25,15 +26,31 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 from sb3_dqv import terminal, zoo
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.algorithms.storage import read_model_header
+from sb3_dqv.envs.masks import masks_at_hand
+from sb3_dqv.errors import DivergenceError
+from sb3_dqv.evaluation.limits import CUT_KEY
 from sb3_dqv.evaluation.value_bias import ValueBiasCallback
 from sb3_dqv.files import write_text
-from sb3_dqv.study import arms
-from sb3_dqv.study.folder import EPISODES, ERROR, OUTPUT, RESULT, SETTINGS, VALUE_BIAS, Run, import_packages, write_json
+from sb3_dqv.study import arms, records
+from sb3_dqv.study.folder import (
+    EPISODES,
+    ERROR,
+    EVALUATIONS,
+    MODEL_SETTINGS,
+    OUTPUT,
+    RESULT,
+    SETTINGS,
+    VALUE_BIAS,
+    Run,
+    import_packages,
+    write_json,
+)
 from sb3_dqv.study.running.foreign import ForeignManager
 from sb3_dqv.zoo import state
 from sb3_dqv.zoo.manager import DQVManager
 
 STOP_SIGNALS = terminal.stop_signals()
+MAX_EVAL_ENVS = 10
 FINAL_SEED_OFFSET = 2**31  # the final episodes start in states that no run of a study trained on
 
 
@@ -58,6 +75,32 @@ class EpisodeLog(BaseCallback):
                     seconds, episode = f"{time.monotonic() - self._start:.3f}", info["episode"]
                     csv.writer(file).writerow((self.num_timesteps, seconds, episode["r"], episode["l"])[: self._n_columns])
         return True
+
+
+class _RecordSettings(BaseCallback):
+    def __init__(self, run: Run, file: Path, manager: Any) -> None:
+        super().__init__()
+        self.run, self.file, self.manager = run, file, manager
+
+    def _on_training_start(self) -> None:
+        blueprint = getattr(self.model.policy, "blueprint", None) or getattr(self.manager, "blueprint", None)
+        write_json(self.file, records.of_model(self.run.algo, self.model, self.run.hyperparams, blueprint))
+
+    def _on_step(self) -> bool:
+        return True
+
+
+class _RandomAgent:
+    """Stands in for an agent that has diverged."""
+
+    def __init__(self, space: Any, seed: int) -> None:
+        self.space = copy.deepcopy(space)
+        self.space.seed(seed)
+
+    def predict(self, obs: Any, episode_start: np.ndarray, **_: Any) -> tuple[np.ndarray, None]:
+        if (masks := masks_at_hand(obs)) is None:
+            return np.array([self.space.sample() for _ in episode_start]), None
+        return np.array([self.space.sample(np.asarray(mask, np.int8)) for mask in masks]), None
 
 
 def _rewind(folder: Path, step: int) -> None:
@@ -94,6 +137,7 @@ def _make_manager(run: Run, folder: Path, device: str, resume_from: Path | None)
         str(folder.parents[1]),
         eval_freq=run.evaluation["every"],
         n_eval_episodes=run.evaluation["episodes"],
+        n_eval_envs=min(run.evaluation["episodes"], MAX_EVAL_ENVS),
         trained_agent=str(resume_from or ""),
         seed=run.seed,
         log_interval=-2,
@@ -102,6 +146,8 @@ def _make_manager(run: Run, folder: Path, device: str, resume_from: Path | None)
         config=str(config),
     )
     manager.save_path, manager.params_path = str(folder), str(folder / run.env_name)
+    manager.hidden_masks, manager.max_eval_steps = run.hidden_masks, run.evaluation.get("max_steps")
+    manager.deterministic_eval = True  # the zoo explores on MiniGrid, each agent with the ε that it has reached
     return manager
 
 
@@ -117,18 +163,25 @@ def rehearse(runs: list[Run]) -> None:
                 raise ValueError(f"{run.arm} on {run.env} cannot be built: {type(error).__name__}: {error}") from error
 
 
-def _final_scores(run: Run, manager: Any, model: Any) -> list[float]:
-    n_episodes = run.evaluation["final_episodes"]
+def _final_scores(run: Run, manager: Any, agent: Any) -> dict[str, Any]:
+    n_episodes, cut = run.evaluation["final_episodes"], []
+
+    def note_cuts(names: dict[str, Any], _: object) -> None:
+        cut.extend(names["info"].keys() & {CUT_KEY})
+
     manager.seed = (run.seed * 16 + FINAL_SEED_OFFSET) % (2**32 - 16)
-    with contextlib.closing(manager.create_envs(min(n_episodes, 10), eval_env=True)) as env:
-        if model.get_vec_normalize_env() is not None:
-            sync_envs_normalization(model.get_env(), env)
-        scores: Any = evaluate_policy(model, env, n_episodes, manager.deterministic_eval, return_episode_rewards=True)[0]
-    return [float(score) for score in scores]
+    with contextlib.closing(manager.create_envs(min(n_episodes, MAX_EVAL_ENVS), eval_env=True)) as env:
+        if not isinstance(agent, _RandomAgent) and agent.get_vec_normalize_env() is not None:
+            sync_envs_normalization(agent.get_env(), env)
+        scores: Any = evaluate_policy(agent, env, n_episodes, callback=note_cuts, return_episode_rewards=True)[0]
+    return {"scores": [float(score) for score in scores], "n_cut": len(cut)}
 
 
 def _train(run: Run, folder: Path, device: str, stop_signals: tuple[int, ...]) -> int | None:
     """Return the signal that stopped the run early, if one did."""
+    now = dataclasses.replace(run, registration=records.registration(run.env))
+    if changes := now.changes_of_registration(run.registration):
+        raise ValueError(f"The environment has changed since the study started: {'; '.join(changes)}.")
     state.finish_move(folder)
     model_file, ours = folder / f"{run.env_name}.zip", run.algo in ALGORITHMS
     step = read_model_header(model_file)["num_timesteps"] if ours and model_file.exists() else 0
@@ -141,16 +194,23 @@ def _train(run: Run, folder: Path, device: str, stop_signals: tuple[int, ...]) -
     evaluations = manager.stopper.callbacks if ours else manager.callbacks
     for callback in evaluations:
         if isinstance(callback, EvalCallback):
-            _keep_evaluations(callback, folder / "evaluations.npz", step)
+            _keep_evaluations(callback, folder / EVALUATIONS, step)
     if run.evaluation["value_bias"] and (ours or arms.is_dqn_like(run.algo)):
         every, n_episodes = run.evaluation["every"], run.evaluation["episodes"]
-        eval_env = manager.create_envs(min(n_episodes, 10), eval_env=True)
-        evaluations.append(ValueBiasCallback(eval_env, every, n_episodes, folder / VALUE_BIAS, 3 * n_episodes))
-    manager.callbacks.insert(0, EpisodeLog(folder / EPISODES))
-    manager.learn(model)
-    if ours and manager.stopper.signal is not None:
-        return manager.stopper.signal
-    write_json(folder / RESULT, {"n_timesteps": model.num_timesteps, "scores": _final_scores(run, manager, model)})
+        eval_env, roll_on = manager.create_envs(manager.n_eval_envs, eval_env=True), run.evaluation["value_bias"] == "roll_on"
+        log = folder / VALUE_BIAS
+        evaluations.append(ValueBiasCallback(eval_env, every, n_episodes, log, 3 * n_episodes, roll_on=roll_on or None))
+    manager.callbacks[:0] = [EpisodeLog(folder / EPISODES), _RecordSettings(run, folder / MODEL_SETTINGS, manager)]
+    try:
+        manager.learn(model)
+    except DivergenceError as error:
+        print(error)
+        result = {"diverged": True, **_final_scores(run, manager, _RandomAgent(model.action_space, run.seed))}
+    else:
+        if ours and manager.stopper.signal is not None:
+            return manager.stopper.signal
+        result = _final_scores(run, manager, model)
+    write_json(folder / RESULT, {"n_timesteps": model.num_timesteps, **result})
     (folder / state.BUFFER).unlink(missing_ok=True)  # a finished run has no more use for its gigabytes
     return None
 
