@@ -30,6 +30,11 @@ def names() -> set[str]:
     return {*BORROWED, *(file.stem for file in FOLDER.glob("*.yml"))}
 
 
+def families() -> set[str]:
+    """The names of the presets."""
+    return {file.parent.name for file in FOLDER.glob("*/*.yml")}
+
+
 def _offer(name: str, **attributes: object) -> None:
     module = sys.modules[f"{__name__}.{name}"] = ModuleType(f"{__name__}.{name}")
     vars(module).update(attributes)

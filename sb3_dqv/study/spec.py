@@ -175,7 +175,7 @@ def _expand(document: dict[str, Any], path: Path, earlier: dict[str, arms.Start]
         raise ValueError(f"A seed that tunes an arm must not also judge it, and {both} are in both seeds and tuning_seeds.")
 
     preset = str(document.get("preset") or "").lower()
-    if preset and preset not in (known := {arms.NO_PRESET, *(file.parent.name for file in presets.FOLDER.glob("*/*.yml"))}):
+    if preset and preset not in (known := {arms.NO_PRESET, *presets.families()}):
         raise settings.unknown("preset", preset, known)
     common = {key: document[key] for key in ("n_timesteps",) if key in document}
     common.update(_section("hyperparams", document.get("hyperparams")))

@@ -1,0 +1,63 @@
+import envs
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import assert_same_weights
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_dqv import DQV, DQVMax, from_preset, make_atari_env
+
+
+@pytest.mark.parametrize(
+    ("env", "env_id", "preset"),
+    [("Pendulum-v1", "Pendulum-v1", None), ("pong", "PongNoFrameskip-v4", "cpu")],
+)
+def test_it_trains_as_the_zoo_does(env, env_id, preset, script, tmp_path):
+    model = from_preset("DQV-Max", env, preset, seed=3, n_timesteps=96, learning_starts=32, gamma=0.9)
+    model.learn(model.remaining_timesteps)
+    assert not list(tmp_path.iterdir()) and model._n_updates > 0
+    conf = f"-conf sb3_dqv.presets.{preset}.dqvmax" if preset else ""
+    script("train", f"--algo dqvmax --env {env_id} {conf} --seed 3 -n 96 --eval-freq -1 -params learning_starts:32 gamma:0.9")
+    assert_same_weights(model, DQVMax.load(tmp_path / f"logs/dqvmax/{env_id}_1/{env_id}"))
+
+
+@pytest.mark.parametrize(
+    ("make_env", "budget", "n_actions"),
+    [
+        (lambda: gym.make("Pendulum-v1"), 50_000, 16),
+        (lambda: make_vec_env("CartPole-v1", 3), 50_000, 2),
+        (lambda: gym.make_vec("CartPole-v1", 2, "sync"), 50_000, 2),
+        (envs.Walk, 10**6, 3),
+        (lambda: envs.Spaced(spaces.Dict(a=spaces.Discrete(2))), 10**6, 3),
+        (lambda: envs.Spaced(spaces.Box(0, 1, (7, 7, 3), bool)), 10**6, 3),
+        (lambda: envs.Walk(image=True), 10**7, 3),
+        (lambda: gym.make("ALE/Pong-v5"), 10**7, 6),
+        (lambda: make_atari_env("Pong"), 10**7, 6),
+    ],
+)
+def test_an_environment_of_ones_own_gets_the_entry_that_fits_it(make_env, budget, n_actions):
+    model = from_preset("dqv", make_env(), learning_starts=8, buffer_size=100, batch_size=4)
+    assert (type(model), model.remaining_timesteps, model.action_space.n) == (DQV, budget, n_actions)
+    assert model.learn(48)._n_updates > 0
+
+
+@pytest.mark.parametrize("n_envs", [1, 3, 8])
+def test_another_number_of_environments_makes_as_many_updates(n_envs):
+    model = from_preset("dqvmax", make_vec_env("Acrobot-v1", n_envs), learning_starts=0, batch_size=4).learn(96)
+    assert model._n_updates == 96 * 3 / 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "kwargs", "message"),
+    [
+        (("dqvmx", "CartPole-v1"), {}, "nearest match is 'dqvmax'"),
+        (("dqv", "Pong", "cpus"), {}, "nearest match is 'cpu'"),
+        (("dqv", "CartPole-v1", "cpu"), {}, "no settings for CartPole-v1"),
+        (("dqv", "CartPole-v1"), {"gama": 0.9}, "nearest match is 'gamma'"),
+        (("dqv", envs.Walk()), {"n_envs": np.int64(2)}, "given by its id"),
+    ],
+)
+def test_mistakes_are_named(arguments, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        from_preset(*arguments, **kwargs)
