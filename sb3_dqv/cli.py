@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sb3_dqv import __version__, settings
+from sb3_dqv.algorithms import ValueAlgorithm
 from sb3_dqv.envs.atari import is_atari_name
 from sb3_dqv.evaluation import noop, reference
 
@@ -16,8 +17,6 @@ from sb3_dqv.evaluation import noop, reference
 def _evaluate(args: argparse.Namespace) -> int:
     from sb3_dqv.zoo.runs import SavedAgent
 
-    for package in args.gym_packages:
-        importlib.import_module(package)
     agent = SavedAgent.find(args.path)
     agent.algo, env_id = args.algo or agent.algo, args.env or agent.env_id
     if env_id is None:
@@ -66,6 +65,19 @@ def _best(args: argparse.Namespace) -> int:
     return 0
 
 
+def _export(args: argparse.Namespace) -> int:
+    from sb3_dqv.zoo.runs import SavedAgent
+
+    if args.output.suffix.lower() != ".onnx":
+        raise ValueError(f"The file to write must end in .onnx, and {args.output} does not.")
+    model = SavedAgent.find(args.path).load("cpu")
+    if not isinstance(model, ValueAlgorithm):
+        raise ValueError(f"{args.path} holds a {type(model).__name__}. Only the algorithms of sb3-dqv can be exported.")
+    model.export(args.output)
+    print(args.output, *(f"Not in the file: {step}" for step in (model.interface or {}).get("outside", ())), sep="\n")
+    return 0
+
+
 def _count(low: int = 1) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
@@ -87,7 +99,6 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print every game's score as JSON")
     evaluate.add_argument("--env", help="the game, for a model outside a run's folder")
     evaluate.add_argument("--algo", type=str.lower, help="the zoo's name of the algorithm, if it cannot be told")
-    evaluate.add_argument("--gym-packages", nargs="+", default=[], help="modules that register an algorithm of your own")
     evaluate.add_argument("--episodes", type=_count(), default=30, help="games to play (default: 30)")
     evaluate.add_argument("--epsilon", type=float, default=noop.EPSILON, help="default: %(default)s")
     evaluate.add_argument("--max-frames", type=_count(), default=noop.MAX_FRAMES, help="default: %(default)s")
@@ -117,12 +128,21 @@ def _parser() -> argparse.ArgumentParser:
     best.set_defaults(run=_best)
     best.add_argument("storage", help="what --storage was: a journal that ends in .log, or a database")
     best.add_argument("--study-name", help="needed if the storage holds several")
+
+    export = commands.add_parser("export", help="write an agent as an ONNX file")
+    export.set_defaults(run=_export)
+    export.add_argument("path", type=Path, help="a zoo run's folder, or a model's .zip")
+    export.add_argument("output", type=Path, help="such as agent.onnx")
+    for command in (evaluate, export):
+        command.add_argument("--gym-packages", nargs="+", default=[], help="modules that register an algorithm of your own")
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        for package in getattr(args, "gym_packages", ()):
+            importlib.import_module(package)
         return args.run(args)
     except (ValueError, OSError, ImportError) as error:
         print(f"sb3-dqv: {error}", file=sys.stderr)

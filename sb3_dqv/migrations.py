@@ -102,7 +102,13 @@ def buffer_state(state: dict[str, Any]) -> dict[str, Any]:
 def study_run(stored: dict[str, Any]) -> dict[str, Any]:
     """A folder of format 1 goes on with the defaults that the classes had then, so that its runs stay comparable."""
     networks = {"he_init": False, "center_images": False, "layer_norm": False}
-    implied = {"policy_kwargs": networks, "scale_rewards": False, "batch_size": 32, "precision": "float32"}
+    implied = {
+        "policy_kwargs": networks,
+        "scale_rewards": False,
+        "batch_size": 32,
+        "precision": "float32",
+        "lr_final_fraction": 1.0,
+    }
     return stored if "implied" in stored else {"implied": implied, "hidden_masks": ["info"], **stored}
 
 

@@ -93,7 +93,7 @@ def _optional(parser: Parser) -> Parser:
 PARSERS: dict[str, Parser] = {
     "learning_rate": rate,
     "v_learning_rate": _optional(rate),
-    "lr_final_fraction": real,
+    "lr_final_fraction": _optional(real),
     "buffer_size": count,
     "learning_starts": partial(count, low=0),
     "batch_size": count,
@@ -115,6 +115,7 @@ PARSERS: dict[str, Parser] = {
     "schedule_steps": _optional(count),
     "scale_rewards": partial(choice, options=(False, True)),
     "precision": partial(choice, options=("float32", "bfloat16", "auto")),
+    "conservatism": partial(real, high=math.inf),
     "stats_window_size": count,
     "seed": _optional(partial(count, low=0, high=2**32 - 1)),
 }

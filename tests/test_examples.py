@@ -67,3 +67,8 @@ def test_two_workers_share_a_study_and_its_best_trial_becomes_an_entry(tmp_path)
     assert len({str(trial.params) for trial in study.trials}) == 4 and f"# Trial {study.best_trial.number}, the best" in output
     entry = yaml.safe_load((tmp_path / "runs/tuning/best.yml").read_text())["CartPole-v1"]
     assert entries.clean_entry(entry, entries.known_keys("dqvmax")) == entry and "v_learning_rate" in entry
+
+
+def test_from_a_csv_file_to_an_onnx_file(example, tmp_path):
+    assert "agent.onnx agrees with" in example("from_logs.py", "--updates", "20")
+    assert (tmp_path / "agent.onnx").stat().st_size > 4 * 64 * 64

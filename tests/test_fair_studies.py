@@ -41,7 +41,7 @@ def study(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("preset", ["", "preset: none"])
-@pytest.mark.parametrize("algos", ["dqn, dqvmax, ddqn", "dqvmax, dqn, dqv"])
+@pytest.mark.parametrize("algos", ["dqn, dqvmax, qrdqn", "dqvmax, dqn, dqv"])
 def test_by_default_arms_differ_in_their_algorithm_alone(study, algos, preset):
     results = study(f"algos: [{algos}]\nenvs: [CartPole-v1]\nn_timesteps: 16\n{preset}")
     assert results.unequal_settings("CartPole-v1") == []
@@ -143,7 +143,7 @@ def test_each_arm_runs_at_its_own_best_point_on_other_seeds(study, monkeypatch, 
         likes = {"dqv": 0.5, "ddqn": 0.9}[run.algo] == run.hyperparams["gamma"]
         return {"scores": [float(likes == (run.seed >= 1000))]}
 
-    monkeypatch.setattr(worker, "_final_scores", score)
+    monkeypatch.setattr(worker, "final_scores", score)
     text = "algos: [dqv, ddqn]\nenvs: [Walk-v0]\nn_timesteps: 7\ngrid: {gamma: [0.5, 0.9]}\nseeds: 2\ntuning_seeds: 1"
     for _ in range(2):
         results = study(text)

@@ -1,10 +1,11 @@
 """The one class that runs every algorithm. It speaks SB3's protocol, and owns a clock, a collector and a learner."""
 
+import contextlib
 import copy
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,6 @@ from stable_baselines3 import dqn
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.save_util import recursive_setattr
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, Schedule, TrainFreq, TrainFrequencyUnit
@@ -28,17 +28,19 @@ from stable_baselines3.common.utils import (
 )
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_dqv import settings
+from sb3_dqv import export, settings
 from sb3_dqv.algorithms import buffers, defaults, exploration, storage
 from sb3_dqv.algorithms.clock import BETA, EXPLORATION, Q_RATE, SCHEDULE_OF, V_RATE, Clock, Fading, Plan
 from sb3_dqv.algorithms.collector import Collector, Rollout, check_finite
-from sb3_dqv.envs import normalization, wrapping
+from sb3_dqv.algorithms.offline import LearnsFromLogs
+from sb3_dqv.envs import interface, normalization, wrapping
 from sb3_dqv.envs.actions import check_action_space
 from sb3_dqv.envs.stepping import copy_of
 from sb3_dqv.errors import DivergenceError
 from sb3_dqv.files import PathOrStream, atomic_write
 from sb3_dqv.learning import Batch, Learner, Networks
-from sb3_dqv.learning.losses import LOSSES
+from sb3_dqv.learning.batch import as_column
+from sb3_dqv.learning.losses import LOSSES, conservative
 from sb3_dqv.networks.centering import fit_centering
 from sb3_dqv.policies import CnnPolicy, DQVPolicy, MlpPolicy, MultiInputPolicy
 from sb3_dqv.replay import FrameReplayBuffer
@@ -55,7 +57,7 @@ def _of_the_policy(name: str) -> Any:
     return property(lambda self: getattr(self.policy, name), lambda self, network: setattr(self.policy, name, network))
 
 
-class ValueAlgorithm(OffPolicyAlgorithm):
+class ValueAlgorithm(LearnsFromLogs):
     """
     The base of all algorithms here. It takes every argument of SB3's ``DQN``, in the same unit.
 
@@ -76,7 +78,8 @@ class ValueAlgorithm(OffPolicyAlgorithm):
     :param replay_buffer_kwargs: Its arguments
     :param optimize_memory_usage: Passed to the buffer. The default buffer has no need of it.
     :param n_steps: Length of the returns
-    :param target_update_interval: Environment steps between updates of the target copy. Default: by observation space.
+    :param target_update_interval: Environment steps between updates of the target copy. Default: by observation space,
+        and a fifth of that in :meth:`learn_offline`.
     :param exploration_fraction: Share of the run over which ε falls
     :param exploration_initial_eps: First ε. Default: 0.5, as in the paper, and 1 for DDQN and DeepQ.
     :param exploration_final_eps: Last ε
@@ -92,13 +95,15 @@ class ValueAlgorithm(OffPolicyAlgorithm):
     :param exploration_steps: Steps over which ε falls. Overrides ``exploration_fraction``.
     :param loss: ``mse`` or ``huber``
     :param v_learning_rate: V's rate or schedule. Default: Q's.
-    :param lr_final_fraction: Both rates fall linearly to this share of their value by the end of the run
+    :param lr_final_fraction: Both rates fall linearly to this share of their value by the end of the run. Default: 1, but
+        0.05 in :meth:`learn_offline` for a rate that is a number.
     :param prioritized_replay: Sample in proportion to Q's TD error
     :param priority_alpha: Exponent of that error
     :param priority_beta: First exponent of the importance weights. It rises to 1 by the end of the run.
     :param schedule_steps: The whole run's length, for ε, the rates and β, if it is trained in several calls of ``learn``
     :param scale_rewards: Learn alike in any unit of reward. Default: True, except on Atari with clipped rewards.
     :param precision: ``float32``; ``bfloat16`` inside large hidden layers; or ``auto``, for that where the hardware has it
+    :param conservatism: How strongly :meth:`learn_offline` holds Q to the actions of the log
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -153,13 +158,14 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         exploration_steps: int | None = None,
         loss: str = "mse",
         v_learning_rate: float | Schedule | None = None,
-        lr_final_fraction: float = 1.0,
+        lr_final_fraction: float | None = None,
         prioritized_replay: bool = False,
         priority_alpha: float = 0.6,
         priority_beta: float = 0.4,
         schedule_steps: int | None = None,
         scale_rewards: bool | None = None,
         precision: str = "float32",
+        conservatism: float = 1.0,
     ) -> None:
         super().__init__(
             DQN_POLICIES.get(policy, policy),  # type: ignore[arg-type]
@@ -194,18 +200,20 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         self.max_grad_norm: float = max_grad_norm  # type: ignore[assignment]
         self.loss, self.v_learning_rate, self.lr_final_fraction = loss, v_learning_rate, lr_final_fraction
         self.prioritized_replay, self.priority_alpha, self.priority_beta = prioritized_replay, priority_alpha, priority_beta
-        self.schedule_steps, self.precision = schedule_steps, precision
+        self.schedule_steps, self.precision, self.conservatism = schedule_steps, precision, conservatism
         self.scale_rewards: bool = scale_rewards  # type: ignore[assignment]
 
         self.chosen_policy_kwargs: dict[str, Any] | None = None  # saved, so that `load` builds the networks that it had
         self.chosen_precision = "float32"
+        self.chosen_target_interval: int | None = None  # the default, if the user gave none
         self.uses_masks = False
         self.v_rate_is_ours = False  # it comes from an entry that we ship, and so gives way to a learning_rate passed to load
         self.saved_normalization: dict[str, Any] | None = None  # a VecNormalize's state when the file was written
+        self.interface: dict[str, list[Any]] | None = None  # between the environment and the agent, for export
         self.clock, self.learner, self._rollout = Clock(), Learner(self.device), Rollout()
         self._collector: Collector | None = None
         self._n_calls = 0  # steps of each environment, which time the target copies
-        self._in_learn = self._is_collecting = False
+        self._in_learn = self._is_offline = self._is_collecting = False
         # Training and predict() explore on separate streams, so that evaluating does not change the training.
         self._training_rng: np.random.Generator = None  # type: ignore[assignment]
         self._predict_rng: np.random.Generator = None  # type: ignore[assignment]
@@ -230,6 +238,12 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         """One number per transition, from V's values, of shape (batch, 1)."""
         return LOSSES[self.loss](values, targets, batch.unit)
 
+    def offline_q_loss(self, values: th.Tensor, targets: th.Tensor, batch: Batch) -> th.Tensor:
+        """What :meth:`learn_offline` uses for :meth:`q_loss`. Nothing there would correct Q on actions that the log lacks."""
+        return as_column(self.q_loss(values, targets, batch)) + self.conservatism * conservative(
+            values, batch.actions, batch.unit
+        )
+
     # Setting up
 
     @staticmethod
@@ -237,7 +251,9 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         return wrapping.as_vec_env(env, verbose, monitor_wrapper)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        super().set_env(self._like_training(env, self._normalization(), self.verbose), force_reset)
+        wrapped = self._like_training(env, self._normalization(), self.verbose)
+        super().set_env(wrapped, force_reset)
+        self.interface = interface.describe(wrapped)
 
     def _normalization(self) -> dict[str, Any] | None:
         normalizer = self._vec_normalize_env
@@ -274,6 +290,8 @@ class ValueAlgorithm(OffPolicyAlgorithm):
             **defaults.hyperparameters(self.observation_space, self.env),
             "exploration_initial_eps": self.default_initial_eps,
         }
+        if self.target_update_interval is None:
+            self.chosen_target_interval = unset["target_update_interval"]
         for name, parse in settings.PARSERS.items():
             attribute = "_stats_window_size" if name == "stats_window_size" else name
             value = getattr(self, attribute)
@@ -284,17 +302,23 @@ class ValueAlgorithm(OffPolicyAlgorithm):
             raise ValueError(f"train_freq can count episodes only with one environment, not with {self.n_envs}.")
 
     def _setup_lr_schedule(self) -> None:
-        self.lr_schedule = Fading(FloatSchedule(self.learning_rate), self.lr_final_fraction)
+        self.lr_schedule = Fading(FloatSchedule(self.learning_rate), self._final_fraction)
+
+    @property
+    def _final_fraction(self) -> float:
+        if self.lr_final_fraction is not None:
+            return self.lr_final_fraction
+        return defaults.OFFLINE_FINAL_FRACTION if self._is_offline and not callable(self.learning_rate) else 1.0
 
     @property
     def v_lr_schedule(self) -> Schedule:
         if self.v_learning_rate is None:
             return self.lr_schedule
-        return Fading(FloatSchedule(self.v_learning_rate), self.lr_final_fraction)
+        return Fading(FloatSchedule(self.v_learning_rate), self._final_fraction)
 
     def _setup_schedules(self) -> None:
         """Build the schedules whose settings have changed. One that the user has assigned stays until then."""
-        rate = (self.learning_rate, self.lr_final_fraction)
+        rate = (self.learning_rate, self._final_fraction)
         fraction = self.exploration_fraction if self.exploration_steps is None else 1.0
         line = (
             self.exploration_initial_eps if fraction else self.exploration_final_eps,
@@ -314,6 +338,8 @@ class ValueAlgorithm(OffPolicyAlgorithm):
             raise ValueError(f"policy must be a subclass of sb3_dqv.policies.DQVPolicy, not {self.policy_class}.")
         self._check_hyperparameters()
         self._setup_schedules()
+        if self.env is not None:
+            self.interface = interface.describe(self.env)
         if self.chosen_policy_kwargs is None:  # a new model
             if self.env is not None:
                 wrapping.refuse_second_stack(self.env)
@@ -505,7 +531,7 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         """The clock for a call of ``learn``, or the error that makes the call pointless. Nothing is changed by asking."""
         step = 0 if reset_num_timesteps else self.num_timesteps
         rates = {Q_RATE: self.lr_schedule, V_RATE: self.v_lr_schedule}
-        shapes: dict[str, list[Any]] = {name: [float(rate(1.0)), self.lr_final_fraction] for name, rate in rates.items()}
+        shapes: dict[str, list[Any]] = {name: [float(rate(1.0)), self._final_fraction] for name, rate in rates.items()}
         shapes[EXPLORATION] = [self.exploration_initial_eps, self.exploration_fraction, self.exploration_steps]
         shapes[BETA] = [self.priority_beta]
         plan = Plan(step, step + n_steps, self.schedule_steps, self.exploration_steps, shapes)
@@ -526,6 +552,12 @@ class ValueAlgorithm(OffPolicyAlgorithm):
                 )
         self.uses_masks = has_masks
 
+    def _prepare_training(self) -> ReplayBuffer:
+        """Apply the settings as they are now: the user may have changed any since the last call."""
+        self._check_hyperparameters()
+        self._setup_schedules()
+        return self._take_buffer(self.replay_buffer)
+
     def _setup_learn(
         self,
         total_timesteps: int,
@@ -537,15 +569,13 @@ class ValueAlgorithm(OffPolicyAlgorithm):
         if self.env is None:
             raise ValueError("The model has no environment to learn in. Pass env to load(), or call set_env().")
         n_steps = settings.count("total_timesteps", total_timesteps, low=0)
-        self._check_hyperparameters()
-        self._setup_schedules()
-        buffer = self._take_buffer(self.replay_buffer)
+        buffer = self._prepare_training()
         buffers.check_room(buffer, n_steps)
         self.clock = self.planned_clock(n_steps, reset_num_timesteps)
         step = 0 if reset_num_timesteps else self.num_timesteps
         if buffer.size() == 0 < step or step == 0 < self._n_updates:
             # However short the call, half of it is left for learning.
-            self.clock.refill_until = step + min(max(self.learning_starts, self.batch_size), n_steps // 2)
+            self.clock.refill_until = step + min(self._less_logged(max(self.learning_starts, self.batch_size)), n_steps // 2)
         resets = reset_num_timesteps or self._last_obs is None
         if resets:
             buffers.cut_returns(buffer)
@@ -586,27 +616,37 @@ class ValueAlgorithm(OffPolicyAlgorithm):
             tb_log_name or self.algorithm,
             progress_bar,
         )
+        with self._training():
+            callback.on_training_start(locals(), globals())
+            self._collect_and_train(callback, log_interval)
+        callback.on_training_end()
+        return self
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
         own_streams = self._saved_streams if self.num_timesteps else None
         self._saved_streams = self._streams_at_stop = None
         with borrowed_global_streams(own_streams), self.learner.training(self.policy, self.batch_size, self.chosen_precision):
             self._in_learn = True
             try:
-                callback.on_training_start(locals(), globals())
-                self._collect_and_train(callback, log_interval)
+                yield
             finally:
                 self._in_learn, self._streams_at_stop = False, global_streams()
                 self._saved_streams = own_streams and self._streams_at_stop
-        callback.on_training_end()
-        return self
+
+    def _less_logged(self, n_steps: int) -> int:
+        """Logged transitions count toward a warm-up."""
+        return max(n_steps - getattr(self.replay_buffer, "n_logged", 0), 0)
 
     def _collect_and_train(self, callback: BaseCallback, log_interval: int | None) -> None:
         while self.num_timesteps < self._total_timesteps or self._rollout.is_complete(self.train_freq):
+            learning_starts = self._less_logged(self.learning_starts)
             rollout = self.collect_rollouts(
                 self.env,  # type: ignore[arg-type]
                 train_freq=self.train_freq,
                 action_noise=None,
                 callback=callback,
-                learning_starts=self.learning_starts,
+                learning_starts=learning_starts,
                 replay_buffer=self.replay_buffer,
                 log_interval=log_interval,
             )
@@ -614,7 +654,7 @@ class ValueAlgorithm(OffPolicyAlgorithm):
                 break
             # For an agent that has learnt, a refill takes the place of the warm-up.
             refill_until = self.clock.refill_until
-            first_update = refill_until if refill_until and self._n_updates else max(self.learning_starts, refill_until)
+            first_update = refill_until if refill_until and self._n_updates else max(learning_starts, refill_until)
             n_updates = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
             # The budget may have ended the rollout early. Its update then belongs to the next call.
             if self._rollout.steps == 0 and self.num_timesteps > first_update and n_updates:
@@ -638,7 +678,7 @@ class ValueAlgorithm(OffPolicyAlgorithm):
             fit_centering(policy, buffer, self._n_updates, gradient_steps)
         for _ in range(gradient_steps):
             samples: Any = buffer.sample(batch_size, env=self._vec_normalize_env)
-            td_errors = self.learner.update(self, samples)
+            td_errors = self.learner.update(self, samples, self.offline_q_loss if self._is_offline else None)
             if priorities is not None:
                 priorities.update(samples.slots, td_errors().cpu().numpy()[:, 0])
             self._n_updates += 1
@@ -668,13 +708,20 @@ class ValueAlgorithm(OffPolicyAlgorithm):
 
     # Files
 
+    def export(self, path: PathOrStream) -> None:
+        """
+        Write the greedy agent as an ONNX file. It takes ``observation`` as the environment gives it, in any batch size, and
+        ``action_mask`` if the agent has masks. It gives ``action`` and ``q_values``.
+        """
+        export.write_onnx(path, self.policy, self.algorithm, self.uses_masks, self.interface, self._normalization())
+
     @property
     def moment(self) -> tuple[str, int, int]:
         """Identifies this point of this run. A saved buffer carries it, so that it is never taken for another's."""
         return self.clock.run_id, self._n_calls, self._n_updates
 
     def _excluded_save_params(self) -> list[str]:
-        transient = ["learner", "_collector", "_in_learn", "_is_collecting", "_streams_at_stop"]
+        transient = ["learner", "_collector", "_in_learn", "_is_offline", "_is_collecting", "_streams_at_stop"]
         return [*super()._excluded_save_params(), *transient, "lr_schedule", "exploration_schedule", "_schedule_settings"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -19,6 +19,8 @@ FOR_VECTORS = {"learning_rate": 1e-3, "target_update_interval": 250, "batch_size
 FOR_BOARDS = {**FOR_VECTORS, "batch_size": 128}
 FOR_BOARD_CNN = {"he_init": True}
 FOR_MLP = {"layer_norm": True}
+OFFLINE_FINAL_FRACTION = 0.05  # at a constant rate, the policy that a fixed log gives swings from update to update
+OFFLINE_COPIES_PER_COPY = 5  # a value travels one step per target copy, and online only every fourth step has an update
 POLICY_ARGUMENTS = (*FOR_CNN, *FOR_MLP)
 
 
@@ -26,6 +28,12 @@ def hyperparameters(space: spaces.Space, env: VecEnv | None) -> dict[str, Any]:
     is_clipped_atari = env is not None and env.has_attr(ATARI_MARK) and env.get_attr("clips_rewards")[0]
     by_space = FOR_IMAGES if has_images(space) else FOR_BOARDS if is_board(space) else FOR_VECTORS
     return {**by_space, "scale_rewards": not is_clipped_atari}
+
+
+def policy_for(space: spaces.Space) -> str:
+    if isinstance(space, spaces.Dict):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if is_image_space(space) or (is_board(space) and len(space.shape or ()) == 3) else "MlpPolicy"
 
 
 def policy_kwargs(policy_class: type, given: dict[str, Any], space: spaces.Space, env: VecEnv | None) -> dict[str, Any]:

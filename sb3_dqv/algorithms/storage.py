@@ -23,7 +23,7 @@ from sb3_dqv.files import PathOrStream, atomic_write
 from sb3_dqv.replay.buffer import BUFFER_FORMAT
 
 MODEL_FORMAT = 3
-EQUATIONS = {"targets", "q_loss", "v_loss", "target_of", "has_v"}
+EQUATIONS = {"targets", "q_loss", "offline_q_loss", "v_loss", "target_of", "has_v"}
 
 
 def open_stored(path: PathOrStream, suffix: str) -> Any:

@@ -35,7 +35,7 @@ def frozen(normalizer: VecNormalize | None) -> Iterator[None]:
         yield
 
 
-def normalized_like(env: VecEnv, state: dict[str, Any]) -> VecEnv:
+def normalized_like(env: VecEnv, state: dict[str, Any]) -> Any:
     """
     An environment that is normalised as in training. A ``VecNormalize`` that is there keeps its settings, and keeps its
     statistics too if it has any: those come from steps or from a file, while a mere reset gives none.

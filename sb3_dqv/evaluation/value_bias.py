@@ -16,13 +16,14 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, sync_envs_normalization, unwrap_vec_normalize
 
 from sb3_dqv import settings
+from sb3_dqv.envs.interface import first_chain
 from sb3_dqv.envs.masks import MaskReader, check_masks
 from sb3_dqv.evaluation.limits import MAX_STEPS, TIME_LIMIT
 from sb3_dqv.streams import untouched_global_streams
 
 NEGLIGIBLE = 1e-3  # a return counts as complete once the discount has fallen to this
-# Entry points of environments that go on past a time limit just as before it
-TIMELESS = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "gymnasium.envs.box2d.lunar", "sb3_dqv.", "ale_py")
+# Modules of environments that go on past a time limit just as before it
+TIMELESS = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text", "gymnasium.envs.box2d.lunar", "minatar.", "ale_py.")
 # So many episodes or steps without a truncation show that it is rare, and that no luck has spared a measurement one.
 WITNESS_EPISODES, WITNESS_STEPS = 20, 5000
 
@@ -47,10 +48,9 @@ def _estimates(model: Any, obs: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _is_timeless(env: VecEnv) -> bool:
     """True for an environment that we know, unless a wrapper shows the agent a clock."""
-    spec = env.get_attr("spec")[0] if env.has_attr("spec") else None
-    if spec is None or any("Time" in wrapper.name and "TimeLimit" not in wrapper.name for wrapper in spec.additional_wrappers):
-        return False
-    return str(spec.entry_point).startswith(TIMELESS)
+    chain = [type(part) for part in first_chain(env)]
+    shows_time = any("Time" in kind.__name__ and "TimeLimit" not in kind.__name__ for kind in chain)
+    return bool(chain) and chain[-1].__module__.startswith(TIMELESS) and not shows_time
 
 
 @contextlib.contextmanager
@@ -113,7 +113,7 @@ def measure_value_bias(model: Any, env: VecEnv, n_episodes: int = 5, roll_on: bo
     :param env: The evaluation environment
     :param n_episodes: Number of episodes; on Atari, of whole games
     :param roll_on: Let episodes run past Gymnasium's ``TimeLimit``, so that all states before it count. The environment
-        must go on there as before. Default: only for classic control, toy text, LunarLander and MinAtar.
+        must go on there as before. Default: only for classic control, toy text, LunarLander and MinAtar in this process.
     """
     gamma, timeless = model.gamma, _is_timeless(env)
     horizon = math.inf if gamma == 1 else math.ceil(math.log(NEGLIGIBLE) / math.log(gamma)) if gamma else 0
@@ -175,10 +175,10 @@ class ValueBiasCallback(BaseCallback):
         """The history is that of one run: it goes on only where the same model does."""
         step, is_same = self.model.num_timesteps, self._measured is self.model
         self.history = {when: bias for when, bias in self.history.items() if is_same and when <= step}
-        self._measured = self.model
+        self._measured, self._step = self.model, step
 
     def _on_step(self) -> bool:
-        due = self.num_timesteps % self.eval_freq < self.model.n_envs
+        due, self._step = self.num_timesteps // self.eval_freq > self._step // self.eval_freq, self.num_timesteps
         if due and self.num_timesteps < self.model._total_timesteps:
             self._measure(self.n_episodes)
         return True

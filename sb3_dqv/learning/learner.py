@@ -102,10 +102,11 @@ class Learner:
             policy.set_training_mode(False)
         return self.backend.values(network, obs, self.device)
 
-    def update(self, rule: Rule, samples: Any) -> Callable[[], th.Tensor]:
+    def update(self, rule: Rule, samples: Any, q_loss: Callable[..., th.Tensor] | None = None) -> Callable[[], th.Tensor]:
         """
         Take one step of Q and one of V on samples from any SB3 replay buffer.
 
+        :param q_loss: In place of the rule's
         :return: A function that gives Q's TD errors, in the unit that the networks work in
         """
         policy, backend = rule.policy, self.backend
@@ -136,7 +137,7 @@ class Learner:
         if unit is not None:
             weights = weights / (unit * unit)
 
-        fits = [_Fit("q", policy.q_net, policy.optimizer, rule.q_loss, targets[0])]
+        fits = [_Fit("q", policy.q_net, policy.optimizer, q_loss or rule.q_loss, targets[0])]
         if policy.with_v:
             fits.append(_Fit("v", policy.v_net, policy.v_optimizer, rule.v_loss, targets[1]))
         # Shared layers take Q's step before V looks at them (section VI of the paper).

@@ -1,4 +1,4 @@
-"""The losses that ``loss`` names. Each gives one number per transition, in the square of the rewards' unit."""
+"""The losses that ``loss`` names, and a term for logged data. Each is per transition, in the rewards' unit squared."""
 
 import torch as th
 from torch.nn import functional as F
@@ -17,3 +17,10 @@ def huber(values: th.Tensor, targets: th.Tensor, unit: th.Tensor | None = None) 
 
 
 LOSSES = {"mse": squared, "huber": huber}
+
+
+def conservative(values: th.Tensor, actions: th.Tensor, unit: th.Tensor | None = None) -> th.Tensor:
+    """CQL's term (Kumar et al., 2020): logsumexp Q(s, ·) - Q(s, a). It lowers the actions that the log did not take."""
+    logits = values if unit is None else values / unit
+    losses = F.cross_entropy(logits, actions[:, 0], reduction="none")[:, None]
+    return losses if unit is None else losses * unit.square()

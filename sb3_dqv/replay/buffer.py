@@ -14,6 +14,7 @@ from sb3_dqv import migrations, settings
 from sb3_dqv.callers import calling_frames
 from sb3_dqv.errors import check_version
 from sb3_dqv.replay import memory
+from sb3_dqv.replay.logs import Log
 from sb3_dqv.replay.priorities import Priorities
 from sb3_dqv.replay.stores import ArrayStore, FrameStore, grow, holds_frames, plain_bytes
 
@@ -63,6 +64,8 @@ class FrameReplayBuffer(ReplayBuffer):
     :param n_steps: Length of the returns. They end early at an episode's end, a reset, or the newest transition.
     :param gamma: Discount of n-step returns. Default: that of the model that uses the buffer.
     """
+
+    n_logged = 0  # transitions that came from logs
 
     def __init__(
         self,
@@ -136,11 +139,11 @@ class FrameReplayBuffer(ReplayBuffer):
             self.priorities = Priorities(self.buffer_size * self.n_envs, alpha)
             self._fill_priorities(self.usable[: self.size()].reshape(-1))
 
-    def _fill_priorities(self, values: np.ndarray) -> None:
+    def _fill_priorities(self, values: np.ndarray, first_slot: int = 0) -> None:
         assert self.priorities is not None
         for start in range(0, len(values), 10_000):  # in pieces, as the tree copies 32 values for each
             piece = values[start : start + 10_000]
-            self.priorities.tree.set(np.arange(start, start + len(piece)), piece)
+            self.priorities.tree.set(first_slot + np.arange(start, start + len(piece)), piece)
 
     def add(
         self,
@@ -173,6 +176,8 @@ class FrameReplayBuffer(ReplayBuffer):
         self.dones[row] = done
         if self.handle_timeout_termination:
             self.timeouts[row] = [info.get("TimeLimit.truncated", False) for info in infos]
+        if self.full and self._n_unusable:
+            self._n_unusable -= int((~self.usable[row]).sum())
         if next_masks is None and self.next_masks is None:
             self.usable[row] = True
         else:
@@ -191,14 +196,56 @@ class FrameReplayBuffer(ReplayBuffer):
             model = _calling_model()
             self.expect(self.buffer_size * self.n_envs if model is None else model._total_timesteps - model.num_timesteps)
 
-    def _add_masks(self, row: int, masks: np.ndarray | None) -> None:
+    def check_room_for_logs(self, lengths: list[int]) -> None:
+        """Refuse logs of these lengths if storing them would drop anything."""
+        n_rows = sum(-(-length // self.n_envs) for length in lengths)
+        if n_rows and self.size() + n_rows > self.buffer_size:
+            raise ValueError(
+                f"{sum(lengths):,} transitions do not fit a replay buffer of {self.buffer_size * self.n_envs:,} that holds "
+                f"{self.size() * self.n_envs:,}. Raise buffer_size to {(self.size() + n_rows) * self.n_envs:,} or more. "
+                "Nothing was stored."
+            )
+        self.expect(n_rows * self.n_envs)
+
+    def add_log(self, log: Log) -> None:
+        """Store a log, one stretch of it for each environment. No return runs into it, out of it or between stretches."""
+        n = len(log.actions)
+        self.check_room_for_logs([n])
+        n_rows = -(-n // self.n_envs)
+        places = np.arange(n_rows * self.n_envs).reshape(self.n_envs, n_rows).T
+        indices, rows = places.clip(max=n - 1), slice(self.pos, self.pos + n_rows)
+        for key, store in self._stores.items():
+            store.extend(self.pos, log.observations[key], log.next_observations[key], indices)
+        self.cut()
+        self.actions[rows], self.rewards[rows], self.dones[rows] = (
+            log.actions[indices, None],
+            log.rewards[indices],
+            log.dones[indices],
+        )
+        self.timeouts[rows] = log.timeouts[indices] & self.handle_timeout_termination
+        self.continues[rows], self.usable[rows] = log.continues()[indices], places < n
+        if log.next_masks is not None:
+            self._keep_masks(log.next_masks.shape[1])
+        if self.next_masks is not None:
+            self.next_masks[rows] = True if log.next_masks is None else log.next_masks[indices]
+        if self.priorities is not None:
+            self._fill_priorities(self.priorities.highest * self.usable[rows].reshape(-1), self.pos * self.n_envs)
+        self._n_unusable += places.size - n
+        self._n_added += places.size
+        self.n_logged += n
+        self.pos, self.full = rows.stop % self.buffer_size, rows.stop == self.buffer_size
+        self.cut()
+
+    def _keep_masks(self, n_actions: int) -> None:
         if self.next_masks is None:
-            assert masks is not None
-            self._row_bytes += masks.size
-            self.next_masks = np.zeros((self.buffer_size, *masks.shape), bool)
+            self._row_bytes += self.n_envs * n_actions
+            self.next_masks = np.zeros((self.buffer_size, self.n_envs, n_actions), bool)
             self.next_masks[: self.size()] = True
-        if self.full:
-            self._n_unusable -= int((~self.usable[row]).sum())
+
+    def _add_masks(self, row: int, masks: np.ndarray | None) -> None:
+        if masks is not None:
+            self._keep_masks(masks.shape[1])
+        assert self.next_masks is not None
         self.next_masks[row] = True if masks is None else masks
         self.usable[row] = self.next_masks[row].any(axis=1)
         self._n_unusable += int((~self.usable[row]).sum())
@@ -217,7 +264,7 @@ class FrameReplayBuffer(ReplayBuffer):
     def reset(self) -> None:
         super().reset()
         self._stores = self._make_stores()
-        self._n_added = self._n_unusable = 0
+        self._n_added = self._n_unusable = self.n_logged = 0
         if self.priorities is not None:
             self.priorities = Priorities(self.buffer_size * self.n_envs, self.priorities.alpha)
 

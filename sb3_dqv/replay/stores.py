@@ -64,6 +64,11 @@ class ArrayStore:
         self.next_observations[row] = np.asarray(next_obs).reshape(shape)
         return follows
 
+    def extend(self, row: int, obs: np.ndarray, next_obs: np.ndarray, indices: np.ndarray) -> None:
+        """Store the rows of a log that ``indices`` names, which has the shape (rows, n_envs), from ``row`` on."""
+        self.observations[row : row + len(indices)] = obs[indices]
+        self.next_observations[row : row + len(indices)] = next_obs[indices]
+
     def take(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The observations of the slots ``first``, and the next observations of the slots ``last``."""
         flat = (-1, *self.observations.shape[2:])
@@ -129,6 +134,10 @@ class FrameStore:
         self.first[start : start + self.n_envs], self.last[start : start + self.n_envs] = first, last
         self.compressed_bytes += 16 * self.n_envs
         return np.array([old is new for old, new in zip(before, first, strict=True)])
+
+    def extend(self, row: int, obs: np.ndarray, next_obs: np.ndarray, indices: np.ndarray) -> None:
+        for offset, of_envs in enumerate(indices):
+            self.add(row + offset, obs[of_envs], next_obs[of_envs])
 
     def take(self, first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The observations of the slots ``first``, and the next observations of the slots ``last``."""

@@ -11,7 +11,6 @@ from stable_baselines3 import DQN
 
 from sb3_dqv import settings
 from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm, defaults
-from sb3_dqv.envs.atari import is_atari_name
 from sb3_dqv.envs.minatar import is_minatar_id
 from sb3_dqv.networks.architectures import ARCHITECTURES, UNSHARED
 from sb3_dqv.networks.blueprint import ONLY_OURS
@@ -24,13 +23,6 @@ FRAME_BUFFER = "__import__('sb3_dqv').FrameReplayBuffer"  # the zoo evaluates th
 
 DQN_HAS_ONLY = {"loss": "huber", "scale_rewards": False, "prioritized_replay": False, "precision": "float32"}
 BY_OBSERVATION_SPACE = tuple(defaults.FOR_VECTORS)  # None stands for our default, also in an entry for DQN
-DEFAULTS_DIFFER = (
-    *BY_OBSERVATION_SPACE,
-    "max_grad_norm",
-    "exploration_fraction",
-    "exploration_initial_eps",
-    "exploration_final_eps",
-)
 # A report must name an arm alike with and without the module that registers a user's algorithm, so only ours have a label.
 LABELS = {"qrdqn": "QR-DQN", **{name: cls.label for name, cls in ALGORITHMS.items() if cls.__module__.startswith("sb3_dqv.")}}
 
@@ -73,19 +65,19 @@ def _known_keys(algo: str) -> dict[str, Any]:
     """What a study may set for an algorithm. DQN and QR-DQN understand some of our names."""
     known = known_keys(algo)
     if is_dqn_like(algo):
-        known |= {**DQN_HAS_ONLY, **dict.fromkeys(("exploration_steps", *BY_OBSERVATION_SPACE)), "lr_final_fraction": 1.0}
+        known |= {**DQN_HAS_ONLY, **dict.fromkeys(("exploration_steps", "lr_final_fraction", *BY_OBSERVATION_SPACE))}
     if not (algo in ALGORITHMS and ALGORITHMS[algo].has_v):
         known.pop("v_learning_rate", None)
     return known
 
 
-def _zoo_entry(algo: str, env: str, preset: str) -> dict[str, Any]:
+def zoo_entry(algo: str, env: str, preset: str) -> dict[str, Any]:
     if preset == NO_PRESET:
-        entry = _zoo_entry(PREPROCESSING_OF, env, "")
+        entry = zoo_entry(PREPROCESSING_OF, env, "")
         return {key: value for key, value in entry.items() if key in (*ENV_KEYS, "policy", "n_timesteps")}
     if is_dqn_like(algo) and is_minatar_id(env) and not preset:
         # The zoo has no entry, and ours for DeepQ is the published DQN's.
-        return {key: value for key, value in _zoo_entry("deepq", env, "").items() if key not in ("loss", "scale_rewards")}
+        return {key: value for key, value in zoo_entry("deepq", env, "").items() if key not in ("loss", "scale_rewards")}
     return find_entry(_entries(config_file(algo, preset)), env, f"the {preset or 'default'} settings of {algo}")
 
 
@@ -133,7 +125,7 @@ def spelled_out(algo: str, entry: dict[str, Any], implied: dict[str, Any]) -> di
     )
 
 
-def _fitted(algo: str, entry: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def fitted(algo: str, entry: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Another algorithm's entry without what this one cannot take, and the names of what a comparison would miss."""
     kwargs, lacks = policy_kwargs_of(entry), ["n_quantiles"] if algo != "qrdqn" else []
     missed = []
@@ -147,71 +139,24 @@ def _fitted(algo: str, entry: dict[str, Any]) -> tuple[dict[str, Any], list[str]
     return entry, missed
 
 
-def _whole_entry(algo: str, env: str, preset: str) -> dict[str, Any]:
-    """An algorithm's entry, and its class's defaults where another class has others."""
-    arguments = settings.arguments_of(ValueAlgorithm) | known_keys(algo)  # a user's class may pass on only some
-    entry = {name: arguments[name] for name in DEFAULTS_DIFFER} | DQN_HAS_ONLY
-    if algo in ALGORITHMS:
-        entry |= {"loss": arguments["loss"], "scale_rewards": not is_atari_name(env)}
-        if entry["exploration_initial_eps"] is None:
-            entry["exploration_initial_eps"] = ALGORITHMS[algo].default_initial_eps
-    entry |= {name: value for name, value in implied_by(preset).items() if name != "policy_kwargs"}
-    return entry | {key: value for key, value in _zoo_entry(algo, env, preset).items() if value != FRAME_BUFFER}
-
-
-def choose_start(env: str, preset: str, asked: str, algos: list[str]) -> Start:
-    """
-    :param asked: Whose entry all arms get. Default: that of the first value-based algorithm that has one. The paper gives
-        each algorithm settings of its own.
-    """
-    lenders = [asked] if asked else [] if preset == "paper" else list(filter(is_value_based, algos))
-    for lender in () if asked == OWN else lenders:
-        try:
-            entry, given_up = _whole_entry(lender, env, preset), list[str]()
-        except ValueError:
-            if lender == lenders[-1]:
-                raise
-            continue
-        if any(map(is_dqn_like, algos)):
-            entry, given_up = _fitted("qrdqn", entry)
-        # At their neutral values these are the defaults of every class.
-        neutral = [name for name in ("prioritized_replay", "precision") if entry[name] == DQN_HAS_ONLY[name]]
-        return Start([preset, asked], lender, {key: entry[key] for key in entry if key not in neutral}, given_up)
-    return Start([preset, asked], OWN)
-
-
-def describe_start(start: Start, algos: list[str]) -> str:
-    """What a reader must know of it."""
-    masks = " If there are action masks, no arm sees them: the zoo's algorithms cannot obey them." * (
-        "method" in start.hidden_masks
-    )
-    if start.lender == OWN:
-        return f"Each arm starts from its own algorithm's entry.{masks}"
-    text = f"Arms start from the settings of {label_of(start.lender)}."
-    for algo in algos:
-        if not is_value_based(algo):
-            text += f" {label_of(algo)} cannot take them, and has its own entry with their number of steps."
-        elif missed := _fitted(algo, start.entry)[1]:
-            text += f" {label_of(algo)} cannot take {', '.join(missed)}, with which the earlier arms began."
-    if start.given_up:
-        text += f" SB3's DQN and QR-DQN cannot take {', '.join(start.given_up)}, so no arm gets that."
-    return text + masks
-
-
 def _base_entry(algo: str, env: str, preset: str, start: Start) -> dict[str, Any]:
     if start.lender == OWN:
-        return _zoo_entry(algo, env, preset)
+        return zoo_entry(algo, env, preset)
     if not is_value_based(algo):
-        return {**_zoo_entry(algo, env, preset), "n_timesteps": start.entry["n_timesteps"]}
+        return {**zoo_entry(algo, env, preset), "n_timesteps": start.entry["n_timesteps"]}
     known = _known_keys(algo)
-    return {key: value for key, value in _fitted(algo, start.entry)[0].items() if key in known}
+    entry = {key: value for key, value in fitted(algo, start.entry)[0].items() if key in known}
+    # Unless it is named an optimiser, QR-DQN replaces the arguments of Adam with its own.
+    return (
+        _merge({"policy_kwargs": "dict(optimizer_class=th.optim.Adam)"}, entry) if algo == "qrdqn" != start.lender else entry
+    )
 
 
 def make_entry(algo: str, env: str, preset: str, start: Start, layers: list[dict[str, Any]]) -> dict[str, Any]:
     """The entry that an arm starts from, with our preprocessing for the environment, and the study's settings on top."""
     overrides = functools.reduce(_merge, layers)
     entry = {key: value for key, value in _base_entry(algo, env, preset, start).items() if key not in ENV_KEYS}
-    preprocessing = start.entry if start.lender in ALGORITHMS else _zoo_entry(PREPROCESSING_OF, env, preset)
+    preprocessing = start.entry if start.lender in ALGORITHMS else zoo_entry(PREPROCESSING_OF, env, preset)
     entry.update({key: value for key, value in preprocessing.items() if key in ENV_KEYS})
     ours, dqn_like, known = ALGORITHMS.get(algo), is_dqn_like(algo), _known_keys(algo)
     for name in (overrides.keys() - known) & {name for other in ALGORITHMS for name in known_keys(other)}:

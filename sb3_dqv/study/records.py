@@ -22,7 +22,14 @@ MAX_DEPTH = 6
 MAX_CHARACTERS = 200  # of an argument. A longer one, such as a data set, is recorded by its digest.
 OF_THE_BLUEPRINT = ("architecture", "he_init", "center_images", "rescale_inputs", "advantage_head")
 OF_PRIORITIES = ("priority_alpha", "priority_beta")
-NO_SETTINGS = ("stats_window_size", "optimize_memory_usage", "lr_final_fraction", "exploration_fraction", "policy")
+NO_SETTINGS = (
+    "conservatism",
+    "stats_window_size",
+    "optimize_memory_usage",
+    "lr_final_fraction",
+    "exploration_fraction",
+    "policy",
+)
 
 
 def _as_text(value: Any, depth: int = 0) -> str:

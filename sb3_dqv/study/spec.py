@@ -15,10 +15,10 @@ from rl_zoo3.utils import ALGOS
 from sb3_dqv import presets, settings, zoo
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.documents import for_json, from_json, read_document
-from sb3_dqv.envs import masks
 from sb3_dqv.envs.atari import is_atari_name, resolve_atari, squash
 from sb3_dqv.study import arms, records
 from sb3_dqv.study.folder import Run, Study, import_packages
+from sb3_dqv.study.starts import choose_start, describe_start
 
 MAX_RUNS = 10_000
 KEYS = (
@@ -124,15 +124,6 @@ def _lender(value: Any) -> str:
     return name
 
 
-def _start(env: str, preset: str, lender: str, algos: list[str], earlier: arms.Start | None) -> arms.Start:
-    """The folder's, if it was made for the same request. Masks are hidden from all arms if one could not obey them."""
-    if earlier is not None and earlier.asked is None and lender in ("", arms.OWN):
-        return earlier
-    start = earlier if earlier and earlier.asked == [preset, lender] else arms.choose_start(env, preset, lender, algos)
-    hides = not set(algos) <= ALGORITHMS.keys() or (earlier is not None and earlier.hidden_masks)
-    return dataclasses.replace(start, hidden_masks=list(masks.KINDS) if hides else [])
-
-
 def _own_algos(kind: str, parts: dict[str, dict[str, Any]], algos: dict[str, Any]) -> dict[str, dict[str, dict[str, Any]]]:
     """Take ``algos`` out of each environment or variant: the algorithms it is limited to, with their settings there."""
     own = {name: _named("algos", part.pop("algos", list(algos)), _algorithm) for name, part in parts.items()}
@@ -187,8 +178,8 @@ def _expand(document: dict[str, Any], path: Path, earlier: dict[str, arms.Start]
     }
     ranges = {env: _score_range(own.pop("score_range")) for env, own in envs.items() if "score_range" in own}
     lender, present = _lender(document.get("settings")), {env: [a for a in algos if a in env_algos[env]] for env in envs}
-    starts = {env: _start(env, preset, lender, present[env], earlier.get(env)) for env in envs}
-    notes = {env: arms.describe_start(starts[env], present[env]) for env in envs}
+    starts = {env: choose_start(env, preset, lender, present[env], earlier.get(env)) for env in envs}
+    notes = {env: describe_start(starts[env], present[env]) for env in envs}
     registrations = {env: records.registration(env) for env in envs}
     cells, implied = [], arms.implied_by(preset)
     for env, variant, values in itertools.product(envs, variants, itertools.product(*grid.values())):

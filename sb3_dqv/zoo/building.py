@@ -9,10 +9,12 @@ from typing import Any
 import ale_py
 import gymnasium as gym
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqv import presets, settings
 from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm
 from sb3_dqv.envs.atari import is_atari_name, resolve_atari, squash
+from sb3_dqv.envs.interface import first_chain
 from sb3_dqv.envs.wrapping import as_vec_env
 from sb3_dqv.networks.architectures import is_board
 from sb3_dqv.zoo import entries
@@ -50,9 +52,8 @@ def _entry_for_object(env: Any, known: Any, source: object) -> dict[str, Any]:
     """The entry of its id, or else of its kind of observations. What it is wrapped in stays."""
     if _is_raw(env) and isinstance(env.unwrapped, ale_py.AtariEnv):
         return entries.find_entry(known, "Pong", source)
-    venv = as_vec_env(env, monitor_wrapper=False) if not isinstance(env, gym.Env) else None
-    spec = env.spec if venv is None else venv.get_attr("spec")[0] if venv.has_attr("spec") else None
-    space = (venv or env).observation_space
+    innermost = (first_chain(env) or [None])[-1] if isinstance(env, VecEnv) else env.unwrapped
+    spec, space = getattr(innermost, "spec", None), getattr(env, "single_observation_space", env.observation_space)
     family = "minatar" if is_board(space) else "atari" if is_image_space(space) else "default"
     if (name := spec.id if spec is not None and spec.id in known and family == "default" else family) not in known:
         raise ValueError(f"There are no settings for observations like {space} in {source}: it has no entry {name}.")

@@ -64,7 +64,7 @@ class ForeignManager(EnvManager):
         """The zoo's last look at the hyperparameters, and its only one with the environment at hand."""
         ours = defaults.hyperparameters(env.observation_space, env)
         hyperparams = hyperparams | {name: ours[name] for name in BY_OBSERVATION_SPACE if hyperparams.get(name, 0) is None}
-        if (fraction := hyperparams.pop("lr_final_fraction", 1)) != 1:
+        if (fraction := hyperparams.pop("lr_final_fraction", None)) not in (None, 1):
             rate = hyperparams.get("learning_rate", known_keys(self.algo)["learning_rate"])
             hyperparams["learning_rate"] = Fading(FloatSchedule(rate), fraction)
         policy: Any = ValueAlgorithm.policy_aliases.get(hyperparams["policy"])

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import copy
 import csv
 import dataclasses
 import io
@@ -19,16 +18,12 @@ import torch as th
 import yaml
 from filelock import FileLock
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from sb3_dqv import terminal, zoo
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.algorithms.storage import read_model_header
-from sb3_dqv.envs.masks import masks_at_hand
 from sb3_dqv.errors import DivergenceError
-from sb3_dqv.evaluation.limits import CUT_KEY
 from sb3_dqv.evaluation.value_bias import ValueBiasCallback
 from sb3_dqv.files import write_text
 from sb3_dqv.study import arms, records
@@ -46,12 +41,11 @@ from sb3_dqv.study.folder import (
     write_json,
 )
 from sb3_dqv.study.running.foreign import ForeignManager
+from sb3_dqv.study.running.scoring import MAX_EVAL_ENVS, RandomAgent, final_scores
 from sb3_dqv.zoo import state
 from sb3_dqv.zoo.manager import DQVManager
 
 STOP_SIGNALS = terminal.stop_signals()
-MAX_EVAL_ENVS = 10
-FINAL_SEED_OFFSET = 2**31  # the final episodes start in states that no run of a study trained on
 
 
 class EpisodeLog(BaseCallback):
@@ -88,19 +82,6 @@ class _RecordSettings(BaseCallback):
 
     def _on_step(self) -> bool:
         return True
-
-
-class _RandomAgent:
-    """Stands in for an agent that has diverged."""
-
-    def __init__(self, space: Any, seed: int) -> None:
-        self.space = copy.deepcopy(space)
-        self.space.seed(seed)
-
-    def predict(self, obs: Any, episode_start: np.ndarray, **_: Any) -> tuple[np.ndarray, None]:
-        if (masks := masks_at_hand(obs)) is None:
-            return np.array([self.space.sample() for _ in episode_start]), None
-        return np.array([self.space.sample(np.asarray(mask, np.int8)) for mask in masks]), None
 
 
 def _rewind(folder: Path, step: int) -> None:
@@ -163,20 +144,6 @@ def rehearse(runs: list[Run]) -> None:
                 raise ValueError(f"{run.arm} on {run.env} cannot be built: {type(error).__name__}: {error}") from error
 
 
-def _final_scores(run: Run, manager: Any, agent: Any) -> dict[str, Any]:
-    n_episodes, cut = run.evaluation["final_episodes"], []
-
-    def note_cuts(names: dict[str, Any], _: object) -> None:
-        cut.extend(names["info"].keys() & {CUT_KEY})
-
-    manager.seed = (run.seed * 16 + FINAL_SEED_OFFSET) % (2**32 - 16)
-    with contextlib.closing(manager.create_envs(min(n_episodes, MAX_EVAL_ENVS), eval_env=True)) as env:
-        if not isinstance(agent, _RandomAgent) and agent.get_vec_normalize_env() is not None:
-            sync_envs_normalization(agent.get_env(), env)
-        scores: Any = evaluate_policy(agent, env, n_episodes, callback=note_cuts, return_episode_rewards=True)[0]
-    return {"scores": [float(score) for score in scores], "n_cut": len(cut)}
-
-
 def _train(run: Run, folder: Path, device: str, stop_signals: tuple[int, ...]) -> int | None:
     """Return the signal that stopped the run early, if one did."""
     now = dataclasses.replace(run, registration=records.registration(run.env))
@@ -205,11 +172,11 @@ def _train(run: Run, folder: Path, device: str, stop_signals: tuple[int, ...]) -
         manager.learn(model)
     except DivergenceError as error:
         print(error)
-        result = {"diverged": True, **_final_scores(run, manager, _RandomAgent(model.action_space, run.seed))}
+        result = {"diverged": True, **final_scores(run, manager, RandomAgent(model.action_space, run.seed))}
     else:
         if ours and manager.stopper.signal is not None:
             return manager.stopper.signal
-        result = _final_scores(run, manager, model)
+        result = final_scores(run, manager, model)
     write_json(folder / RESULT, {"n_timesteps": model.num_timesteps, **result})
     (folder / state.BUFFER).unlink(missing_ok=True)  # a finished run has no more use for its gigabytes
     return None
