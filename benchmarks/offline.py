@@ -16,16 +16,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import logs
 import numpy as np
 import pandas as pd
+import recordings
 import torch as th
 
 ROOT = Path(__file__).parents[1]
 N_UPDATES = 10_000
 
 
-def ours(name: str, env: Any, log: dict[str, np.ndarray], seed: int, **kwargs: Any) -> tuple[Callable[[], Any], logs.Policy]:
+def ours(
+    name: str, env: Any, log: dict[str, np.ndarray], seed: int, **kwargs: Any
+) -> tuple[Callable[[], Any], recordings.Policy]:
     from sb3_dqv.algorithms import ALGORITHMS
 
     if name == "insample":
@@ -34,7 +36,9 @@ def ours(name: str, env: Any, log: dict[str, np.ndarray], seed: int, **kwargs: A
     return lambda: model.learn_offline(N_UPDATES), lambda obs: model.predict(obs, deterministic=True)[0]
 
 
-def theirs(name: str, env: Any, log: dict[str, np.ndarray], seed: int, **kwargs: Any) -> tuple[Callable[[], Any], logs.Policy]:
+def theirs(
+    name: str, env: Any, log: dict[str, np.ndarray], seed: int, **kwargs: Any
+) -> tuple[Callable[[], Any], recordings.Policy]:
     """d3rlpy's own defaults are for millions of updates on Atari, so it gets our networks, batch, rate and target interval."""
     import d3rlpy
     from d3rlpy import models, optimizers
@@ -68,17 +72,23 @@ def run(agent: str, log: str, seed: int) -> dict[str, Any]:
     name, _, text = agent.partition(":")
     kwargs = {key: ast.literal_eval(value) for key, value in (pair.split("=") for pair in text.split(",") if pair)}
     make = theirs if name in ("cql", "bc") else ours
-    learn, policy = make(name, logs.make_env(logs.LOGS[log][0]), logs.record(log, seed), seed, **kwargs)
+    learn, policy = make(name, recordings.make_env(recordings.LOGS[log][0]), recordings.record(log, seed), seed, **kwargs)
     start = time.process_time()
     learn()
     seconds = time.process_time() - start
-    return {"agent": agent, "log": log, "seed": seed, "score": round(logs.score(log, policy), 1), "seconds": round(seconds, 1)}
+    return {
+        "agent": agent,
+        "log": log,
+        "seed": seed,
+        "score": round(recordings.score(log, policy), 1),
+        "seconds": round(seconds, 1),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("agents", nargs="*")
-    parser.add_argument("--logs", nargs="+", choices=logs.LOGS, default=list(logs.LOGS))
+    parser.add_argument("--logs", nargs="+", choices=recordings.LOGS, default=list(recordings.LOGS))
     parser.add_argument("--seeds", nargs="+", type=int, default=range(101, 106), help="each makes its own log")
     parser.add_argument("--csv", type=Path, default=ROOT / "docs/results/offline.csv")
     args = parser.parse_args()

@@ -52,7 +52,7 @@ def _entry_for_object(env: Any, known: Any, source: object) -> dict[str, Any]:
     """The entry of its id, or else of its kind of observations. What it is wrapped in stays."""
     if _is_raw(env) and isinstance(env.unwrapped, ale_py.AtariEnv):
         return entries.find_entry(known, "Pong", source)
-    innermost = (first_chain(env) or [None])[-1] if isinstance(env, VecEnv) else env.unwrapped
+    innermost = next(reversed(first_chain(env)), None) if isinstance(env, VecEnv) else env.unwrapped
     spec, space = getattr(innermost, "spec", None), getattr(env, "single_observation_space", env.observation_space)
     family = "minatar" if is_board(space) else "atari" if is_image_space(space) else "default"
     if (name := spec.id if spec is not None and spec.id in known and family == "default" else family) not in known:
