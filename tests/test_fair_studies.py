@@ -83,6 +83,7 @@ def test_an_arm_that_is_added_later_starts_where_the_others_did(study):
 def test_the_report_of_a_released_folder_shows_how_its_arms_differed(tmp_path):
     results = Results(shutil.copytree(ROOT / "tests/fixtures/format-2/study", tmp_path / "study"))
     assert results.unequal_settings("Walk-v0") == ["exploration_initial_eps", "loss", "target_update_interval"]
+    assert results.settings("Walk-v0")["final learning rate"] == {"DQN": [1e-4], "DQV": [1e-4]}
 
 
 @pytest.mark.parametrize("by", ["method", "info"])
@@ -173,6 +174,11 @@ def test_every_evaluation_ends(study, more, score, n_cut, monkeypatch, tmp_path)
     if not more:
         assert cli.main(["report", "out"]) == 0 and (tmp_path / "out/curves_greedy.pdf").exists()
         assert "4 final episodes did not end" in (tmp_path / "out/report.html").read_text()
+
+
+def test_an_untrained_agent_on_the_cliff_is_scored(study):
+    (result,) = study("algos: [dqv]\nenvs: [CliffWalking-v1]\nn_timesteps: 4").all
+    assert result.score <= -1000 and result.score % 1000 == 0 and result.outcome.n_cut == 2
 
 
 def test_final_scores_are_greedy_where_the_zoo_would_explore(study, monkeypatch):

@@ -10,8 +10,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import FloatSchedule
 from torch import nn
 
+from sb3_dqv import settings
+from sb3_dqv.algorithms.clock import Fading
 from sb3_dqv.algorithms.storage import read_model_header
 from sb3_dqv.errors import FileFormatError
 from sb3_dqv.networks.blueprint import Blueprint
@@ -79,6 +83,10 @@ def _comparable(algo: str, values: dict[str, Any], entry: dict[str, Any]) -> dic
     return {name: value for name, value in values.items() if name not in unused and value is not None}
 
 
+def _rates(schedule: Schedule) -> dict[str, float]:
+    return {"learning_rate": float(schedule(1.0)), "final learning rate": float(schedule(0.0))}
+
+
 def _hidden_layers(network: nn.Module) -> str:
     kinds = (nn.modules.activation.__name__, nn.modules.pooling.__name__)
     layers = [layer for layer in network.modules() if list(layer.parameters(False)) or type(layer).__module__ in kinds]
@@ -91,7 +99,7 @@ def _hidden_layers(network: nn.Module) -> str:
 def of_model(algo: str, model: Any, entry: dict[str, Any], blueprint: Blueprint | None) -> dict[str, Any]:
     """The settings of a model that is about to learn."""
     values = {name: value for name in known_keys(algo) if _is_plain(value := getattr(model, name, None))}
-    values |= {"learning_rate": float(model.lr_schedule(1.0)), "final learning rate": float(model.lr_schedule(0.0))}
+    values |= _rates(model.lr_schedule)
     if getattr(model, "v_learning_rate", None) is not None or getattr(model, "has_v", False):
         values["v_learning_rate"] = float(model.v_lr_schedule(1.0))
     values["action masks"] = getattr(model, "uses_masks", False)
@@ -113,6 +121,10 @@ def of_model_file(algo: str, file: Path, entry: dict[str, Any]) -> dict[str, Any
     names = known_keys(algo if arms.is_dqn_like(algo) else "dqv") if "exploration_fraction" in header else entry
     values = {name: str(value) if not _is_plain(value) else value for name, value in entry.items()}
     values |= {name: header[name] for name in names if name in header and _is_plain(header[name])}
+    if isinstance(rate := values.get("learning_rate"), float) or str(rate).startswith("lin_"):
+        fraction = values.get("lr_final_fraction")
+        schedule = Fading(FloatSchedule(settings.rate("learning_rate", rate)), 1 if fraction is None else fraction)
+        values |= _rates(schedule)
     if "n_steps" in (entry.get("replay_buffer_kwargs") or {}):
         values["n_steps"] = entry["replay_buffer_kwargs"]["n_steps"]
     return _comparable(algo, {**values, "action masks": header.get("uses_masks", False if header else None)}, entry)
