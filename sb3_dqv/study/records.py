@@ -119,7 +119,7 @@ def of_model_file(algo: str, file: Path, entry: dict[str, Any]) -> dict[str, Any
     with contextlib.suppress(FileNotFoundError, FileFormatError):
         header = read_model_header(file)
     names = known_keys(algo if arms.is_dqn_like(algo) else "dqv") if "exploration_fraction" in header else entry
-    values = {name: str(value) if not _is_plain(value) else value for name, value in entry.items()}
+    values: dict[str, Any] = {name: str(value) if not _is_plain(value) else value for name, value in entry.items()}
     values |= {name: header[name] for name in names if name in header and _is_plain(header[name])}
     if isinstance(rate := values.get("learning_rate"), float) or str(rate).startswith("lin_"):
         fraction = values.get("lr_final_fraction")
