@@ -37,8 +37,10 @@ def _new_start(env: str, preset: str, asked: str, algos: list[str]) -> Start:
     :param asked: Whose entry all arms get. Default: that of the first value-based algorithm that has one. The paper gives
         each algorithm settings of its own.
     """
-    lenders = [asked] if asked else [] if preset == "paper" else list(filter(is_value_based, algos))
-    for lender in () if asked == OWN else lenders:
+    if asked == OWN or (preset == "paper" and not asked):
+        return Start([preset, asked], OWN)
+    lenders = [asked] if asked else list(filter(is_value_based, algos))
+    for lender in lenders:
         try:
             entry, given_up = _whole_entry(lender, env, preset), list[str]()
         except ValueError:
@@ -64,17 +66,16 @@ def choose_start(env: str, preset: str, lender: str, algos: list[str], earlier: 
 
 def describe_start(start: Start, algos: list[str]) -> str:
     """What a reader must know of it."""
-    hidden = " If there are action masks, no arm sees them: the zoo's algorithms cannot obey them." * (
-        "method" in start.hidden_masks
-    )
+    sentences = [f"Arms start from the settings of {label_of(start.lender)}."]
     if start.lender == OWN:
-        return f"Each arm starts from its own algorithm's entry.{hidden}"
-    text = f"Arms start from the settings of {label_of(start.lender)}."
+        sentences, algos = ["Each arm starts from its own algorithm's entry."], []
     for algo in algos:
         if not is_value_based(algo):
-            text += f" {label_of(algo)} cannot take them, and has its own entry with their number of steps."
+            sentences.append(f"{label_of(algo)} cannot take them, and has its own entry with their number of steps.")
         elif missed := fitted(algo, start.entry)[1]:
-            text += f" {label_of(algo)} cannot take {', '.join(missed)}, with which the earlier arms began."
+            sentences.append(f"{label_of(algo)} cannot take {', '.join(missed)}, with which the earlier arms began.")
     if start.given_up:
-        text += f" SB3's DQN and QR-DQN cannot take {', '.join(start.given_up)}, so no arm gets that."
-    return text + hidden
+        sentences.append(f"SB3's DQN and QR-DQN cannot take {', '.join(start.given_up)}, so no arm gets that.")
+    if "method" in start.hidden_masks:
+        sentences.append("If there are action masks, no arm sees them: the zoo's algorithms cannot obey them.")
+    return " ".join(sentences)

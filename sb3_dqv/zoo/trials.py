@@ -37,10 +37,10 @@ def best_entry(storage: str, study_name: str | None = None) -> str:
     """The best trial as a file for ``-conf``. The name may be left out if the storage has one study."""
     opened = open_storage(storage)
     names = optuna.get_all_study_names(opened)
-    if study_name is None and len(names) != 1:
-        raise ValueError(
-            f"{storage} holds {len(names)} studies. " + f"Name one with --study-name: {', '.join(names)}" * bool(names)
-        )
+    if not names:
+        raise ValueError(f"{storage} holds no study.")
+    if study_name is None and len(names) > 1:
+        raise ValueError(f"{storage} holds several studies. Name one with --study-name: {', '.join(names)}")
     if study_name is not None and study_name not in names:
         raise settings.unknown("study", study_name, names)
     study = optuna.load_study(study_name=study_name or names[0], storage=opened)
