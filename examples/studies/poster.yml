@@ -1,6 +1,6 @@
 # The experiment of the poster "Environment-related differences of Deep Q-learning and Double Deep Q-learning",
 # with the settings that its grid search chose, and with the DQV family added.
-# Cost: 240 runs, about 3 core-hours.
+# Cost: 240 runs, about 4 core-hours.
 title: DQN, Double DQN and the DQV family on the poster's four tasks
 algos: [deepq, ddqn, dqv, dqvmax]
 seeds: 15
