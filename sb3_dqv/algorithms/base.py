@@ -607,8 +607,7 @@ class ValueAlgorithm(LearnsFromLogs):
         With ``reset_num_timesteps=False`` the run goes on from where it stopped, in this process or in another. That
         is the default if ``schedule_steps`` is set. Otherwise a call starts the step count and the schedules afresh.
         """
-        if reset_num_timesteps is None:
-            reset_num_timesteps = self.schedule_steps is None
+        reset_num_timesteps = self._starts_afresh(reset_num_timesteps)
         total_timesteps, callback = self._setup_learn(
             total_timesteps,  # type: ignore[arg-type]
             callback,

@@ -133,7 +133,7 @@ class LearnsFromLogs(OffPolicyAlgorithm):
         Learn from the replay buffer alone. The arguments are those of :meth:`learn`, and each update counts as a step: for
         callbacks, ``log_interval``, the target copy and the schedules.
         """
-        resets = self.schedule_steps is None if reset_num_timesteps is None else reset_num_timesteps
+        resets = self._starts_afresh(reset_num_timesteps)
         n_updates = settings.count("n_updates", n_updates, low=0)
         with self._offline():
             self._setup_offline(n_updates, tb_log_name or self.algorithm, resets)
@@ -148,6 +148,10 @@ class LearnsFromLogs(OffPolicyAlgorithm):
                 self._log_losses()
             callback.on_training_end()
         return self
+
+    def _starts_afresh(self, reset_num_timesteps: bool | None) -> bool:
+        """The rule of both ``learn`` and ``learn_offline``: by default, only a run with ``schedule_steps`` goes on."""
+        return self.schedule_steps is None if reset_num_timesteps is None else reset_num_timesteps
 
     def _store_logs(self, read: Callable[[], Iterator[logs.Log]]) -> None:
         """:param read: Gives the logs. If there are several, it is called again, so that they are never in memory together."""

@@ -2,8 +2,8 @@
 A study's folder.
 
 ``study.json`` lists the runs. Each has an ordinary zoo folder, to which the study adds ``run.json`` (its settings),
-``model.json`` (what its model really had), ``episodes.csv``, ``value_bias.csv``,
- ``output.log``, and at the end ``result.json`` or ``error.txt``.
+``model.json`` (what its model really had), ``episodes.csv``, ``value_bias.csv``, ``output.log``, and at the end
+``result.json`` or ``error.txt``.
 """
 
 import dataclasses
@@ -182,15 +182,17 @@ class Study:
         planned = {run.cell: run for run in before.runs}
         study = dataclasses.replace(self, runs=[run.going_on_from(planned.get(run.cell)) for run in self.runs])
         cells, envs = {run.cell: run for run in study.runs}, {run.env: run for run in study.runs}
-        for there in _begun_runs(root):
-            changes = envs[there.env].changes_of_registration(there.registration) if there.env in envs else []
-            if changes := changes or (there.cell in cells and cells[there.cell].changes_since(there)) or []:
+        for there in (run for run in _begun_runs(root) if run.env in envs):
+            changes = envs[there.env].changes_of_registration(there.registration)
+            if not changes and there.cell in cells:
+                changes = cells[there.cell].changes_since(there)
+            if changes:
                 raise ValueError(
                     f"{there.folder(root)} holds a run with other settings: {'; '.join(changes)}. "
                     "Use another folder, or give new hyperparameters a variant of their own."
                 )
             record = there.folder(root) / MODEL_SETTINGS
-            newly_hidden = there.env in envs and set(envs[there.env].hidden_masks) - set(there.hidden_masks)
+            newly_hidden = set(envs[there.env].hidden_masks) - set(there.hidden_masks)
             if newly_hidden and record.exists() and read_json(record).get("action masks"):
                 raise ValueError(
                     f"{there.folder(root)} holds a run that obeyed action masks, which the zoo's algorithms cannot. "
