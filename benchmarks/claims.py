@@ -1,5 +1,5 @@
 """
-The figures and tables of docs/claims.md, from the rows that benchmarks/record.py has kept:
+The figures and tables of docs/results/claims.md, from the rows that benchmarks/record.py has kept:
 
     python benchmarks/claims.py
 """

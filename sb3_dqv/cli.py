@@ -13,6 +13,14 @@ from sb3_dqv.algorithms import ValueAlgorithm
 from sb3_dqv.envs.atari import is_atari_name
 from sb3_dqv.evaluation import noop, reference
 
+EXAMPLES = {
+    "evaluate": ["logs/dqvmax/PongNoFrameskip-v4_1", "model.zip --env Pong --json"],
+    "study": ["study.yml --check", "study.yml -f runs/mine"],
+    "report": ["runs/mine"],
+    "best": ["journal.log > best.yml"],
+    "export": ["logs/dqvmax/CartPole-v1_1 agent.onnx"],
+}
+
 
 def _evaluate(args: argparse.Namespace) -> int:
     from sb3_dqv.zoo.runs import SavedAgent
@@ -88,31 +96,47 @@ def _count(low: int = 1) -> Callable[[str], int]:
     return parse
 
 
+def _examples(*commands: str) -> str:
+    return "examples:" + "".join(f"\n  sb3-dqv {name} {line}" for name in commands for line in EXAMPLES[name])
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="sb3-dqv", description="The experiments of the DQV paper.")
+    as_written = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        prog="sb3-dqv",
+        description="Compare, score and export agents. To train one, use the RL Zoo.",
+        epilog=_examples("study", "report") + "\n  python -m rl_zoo3.train --algo dqvmax --env CartPole-v1",
+        formatter_class=as_written,
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    evaluate = commands.add_parser("evaluate", help="score any SB3 Atari agent by the paper's no-op regime")
-    evaluate.set_defaults(run=_evaluate)
+    def add(name: str, run: Callable[[argparse.Namespace], int], purpose: str) -> argparse.ArgumentParser:
+        sentence = f"{purpose[0].upper()}{purpose[1:]}."
+        command = commands.add_parser(
+            name, help=purpose, description=sentence, epilog=_examples(name), formatter_class=as_written
+        )
+        command.set_defaults(run=run)
+        return command
+
+    evaluate = add("evaluate", _evaluate, "score any SB3 Atari agent by the paper's no-op regime")
     evaluate.add_argument("path", type=Path, help="a zoo run's folder, or a model's .zip")
     evaluate.add_argument("--json", action="store_true", help="print every game's score as JSON")
     evaluate.add_argument("--env", help="the game, for a model outside a run's folder")
     evaluate.add_argument("--algo", type=str.lower, help="the zoo's name of the algorithm, if it cannot be told")
     evaluate.add_argument("--episodes", type=_count(), default=30, help="games to play (default: 30)")
-    evaluate.add_argument("--epsilon", type=float, default=noop.EPSILON, help="default: %(default)s")
-    evaluate.add_argument("--max-frames", type=_count(), default=noop.MAX_FRAMES, help="default: %(default)s")
-    evaluate.add_argument("--seed", type=_count(0), default=0)
+    evaluate.add_argument("--epsilon", type=float, default=noop.EPSILON, help="share of random actions (default: %(default)s)")
+    evaluate.add_argument("--max-frames", type=_count(), default=noop.MAX_FRAMES, help="in a game (default: %(default)s)")
+    evaluate.add_argument("--seed", type=_count(0), default=0, help="of the games (default: 0)")
 
-    study = commands.add_parser("study", help="run, or go on with, the runs of a study file")
-    study.set_defaults(run=_study)
+    study = add("study", _study, "run, or go on with, the runs of a study file")
     study.add_argument("file", type=Path, help="the study's YAML file")
     study.add_argument("-f", "--folder", type=Path, help="where the runs go (default: runs/ and the file's name)")
     study.add_argument("--check", action="store_true", help="check the file, build each arm's model and count the runs")
     study.add_argument("--jobs", type=_count(), help="runs at a time (default: one per core; on Slurm, 256)")
     cluster = study.add_argument_group("Slurm")
     cluster.add_argument("--slurm", action="store_true", help="submit a job array, and wait for it")
-    cluster.add_argument("--partition")
+    cluster.add_argument("--partition", help="default: the cluster's")
     cluster.add_argument("--gpus", type=_count(0), default=0, help="per job")
     cluster.add_argument("--cpus", type=_count(), help="per job (default: 2)")
     cluster.add_argument("--memory", type=_count(), metavar="GB", help="per job (default: the cluster's)")
@@ -120,17 +144,14 @@ def _parser() -> argparse.ArgumentParser:
     for command in (evaluate, study):
         command.add_argument("--device", default="auto", help="PyTorch device")
 
-    report = commands.add_parser("report", help="write a study's report.html, with its PNG, PDF and CSV files")
-    report.set_defaults(run=_report)
+    report = add("report", _report, "write a study's report.html, with its PNG, PDF and CSV files")
     report.add_argument("folder", type=Path, help="the study's folder")
 
-    best = commands.add_parser("best", help="print the best trial of -optimize as a zoo entry")
-    best.set_defaults(run=_best)
+    best = add("best", _best, "print the best trial of -optimize as a zoo entry")
     best.add_argument("storage", help="what --storage was: a journal that ends in .log, or a database")
     best.add_argument("--study-name", help="needed if the storage holds several")
 
-    export = commands.add_parser("export", help="write an agent as an ONNX file")
-    export.set_defaults(run=_export)
+    export = add("export", _export, "write an agent as an ONNX file")
     export.add_argument("path", type=Path, help="a zoo run's folder, or a model's .zip")
     export.add_argument("output", type=Path, help="such as agent.onnx")
     for command in (evaluate, export):

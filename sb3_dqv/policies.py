@@ -35,29 +35,7 @@ def _switch(module: nn.Module, mode: bool) -> None:
 
 
 class DQVPolicy(BasePolicy):
-    """
-    Acts greedily on Q. The arguments up to ``optimizer_kwargs`` are those of SB3's ``DQNPolicy``.
-
-    :param observation_space: Observation space
-    :param action_space: Action space
-    :param lr_schedule: Learning rate schedule
-    :param net_arch: Hidden layers after the extractor: none after the Nature network, else two of 64 units
-    :param activation_fn: Their activation
-    :param features_extractor_class: Features extractor
-    :param features_extractor_kwargs: Its arguments
-    :param normalize_images: Divide images by 255
-    :param optimizer_class: Optimiser, of which Q and V get one each
-    :param optimizer_kwargs: Its arguments, without the learning rate
-    :param architecture: What Q and V share: ``separate``, ``hard``, ``dueling-1st``, ``dueling-2nd``, ``dueling-3rd``,
-        or nothing in the small networks ``tiny``, ``micro`` and ``pooled``
-    :param he_init: Use He's initialisation for hidden layers, not PyTorch's
-    :param rescale_inputs: Map each bounded entry of a Box observation to [-1, 1]
-    :param with_v: Build V. Set by the algorithm.
-    :param target_of: The networks that have a target copy, of ``q_net`` and ``v_net``. Set by the algorithm.
-    :param center_images: Subtract the mean image so far, and scale what is left to a standard deviation of 1
-    :param advantage_head: Build Q's outputs from a level that all actions share and an advantage for each
-    :param layer_norm: Normalise each hidden layer of ``net_arch`` before its activation
-    """
+    """Holds the networks, and acts greedily on Q. It is also called ``MlpPolicy``."""
 
     default_extractor: ClassVar[type[BaseFeaturesExtractor]] = FlattenExtractor
     action_space: spaces.Discrete
@@ -87,6 +65,29 @@ class DQVPolicy(BasePolicy):
         advantage_head: bool = False,
         layer_norm: bool = False,
     ) -> None:
+        """
+        Give these to an algorithm as ``policy_kwargs``. Those up to ``optimizer_kwargs`` are as in SB3's ``DQNPolicy``.
+
+        :param observation_space: Observation space
+        :param action_space: Action space
+        :param lr_schedule: Learning rate schedule
+        :param net_arch: Hidden layers after the extractor: none after the Nature network, else two of 64 units
+        :param activation_fn: Their activation
+        :param features_extractor_class: Features extractor
+        :param features_extractor_kwargs: Its arguments
+        :param normalize_images: Divide images by 255
+        :param optimizer_class: Optimiser, of which Q and V get one each
+        :param optimizer_kwargs: Its arguments, without the learning rate
+        :param architecture: What Q and V share: ``separate``, ``hard``, ``dueling-1st``, ``dueling-2nd``, ``dueling-3rd``,
+            or nothing in the small networks ``tiny``, ``micro`` and ``pooled``
+        :param he_init: Use He's initialisation for hidden layers, not PyTorch's
+        :param rescale_inputs: Map each bounded entry of a Box observation to [-1, 1]
+        :param with_v: Build V. Set by the algorithm.
+        :param target_of: The networks that have a target copy, of ``q_net`` and ``v_net``. Set by the algorithm.
+        :param center_images: Subtract the mean image so far, and scale what is left to a standard deviation of 1
+        :param advantage_head: Build Q's outputs from a level that all actions share and an advantage for each
+        :param layer_norm: Normalise each hidden layer of ``net_arch`` before its activation
+        """
         super().__init__(
             observation_space,
             action_space,

@@ -1,4 +1,5 @@
-# The paper's Figs. 1 and 2 in small: four algorithms on Pong, equal in all but their targets. docs/pong-study.md has the result.
+# The paper's Figs. 1 and 2 in small: four algorithms on Pong, equal in all but their targets.
+# docs/results/atari.md has the result.
 # Cost: 8 runs, each an estimated 15 to 20 minutes on one CPU core.
 title: DQN, DDQN, DQV and DQV-Max on Pong
 algos: [dqn, ddqn, dqv, dqvmax]

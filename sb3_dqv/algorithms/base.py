@@ -59,51 +59,10 @@ def _of_the_policy(name: str) -> Any:
 
 class ValueAlgorithm(LearnsFromLogs):
     """
-    The base of all algorithms here. It takes every argument of SB3's ``DQN``, in the same unit.
+    The base of all algorithms here.
 
     An algorithm is its :meth:`targets`, the networks that ``target_of`` gives a target copy, and if it wants them its own
     :meth:`q_loss` and :meth:`v_loss`.
-
-    :param policy: ``MlpPolicy``, ``CnnPolicy``, ``MultiInputPolicy`` or a subclass of ``DQVPolicy``
-    :param env: The environment, a vector of them (SB3's or Gymnasium's), or an id. An Atari id gets the paper's preprocessing.
-    :param learning_rate: Q's rate, or a function of the remaining progress. Default: by observation space.
-    :param buffer_size: Capacity of the replay buffer, in transitions
-    :param learning_starts: Steps of random play before the first update
-    :param batch_size: Transitions per update. Default: by observation space.
-    :param tau: How far the target copy moves at each of its updates; 1 copies
-    :param gamma: Discount
-    :param train_freq: Steps of each environment between updates, or ``(n, "episode")``
-    :param gradient_steps: Updates each time; -1 for as many as transitions were collected
-    :param replay_buffer_class: Default: :class:`FrameReplayBuffer`
-    :param replay_buffer_kwargs: Its arguments
-    :param optimize_memory_usage: Passed to the buffer. The default buffer has no need of it.
-    :param n_steps: Length of the returns
-    :param target_update_interval: Environment steps between updates of the target copy. Default: by observation space,
-        and a fifth of that in :meth:`learn_offline`.
-    :param exploration_fraction: Share of the run over which ε falls
-    :param exploration_initial_eps: First ε. Default: 0.5, as in the paper, and 1 for DDQN and DeepQ.
-    :param exploration_final_eps: Last ε
-    :param max_grad_norm: Each network's gradient is clipped to this norm; None for no clipping
-    :param stats_window_size: Episodes that logged means cover
-    :param tensorboard_log: Folder for TensorBoard
-    :param policy_kwargs: Arguments of the policy, such as ``architecture``. ``CnnPolicy`` with its default extractor gets
-        ``he_init`` and ``center_images`` unless they are set to False.
-    :param verbose: 0 for silence, 1 for information, 2 for debugging
-    :param seed: Seed of all random streams
-    :param device: PyTorch device
-    :param _init_setup_model: Build the networks now
-    :param exploration_steps: Steps over which ε falls. Overrides ``exploration_fraction``.
-    :param loss: ``mse`` or ``huber``
-    :param v_learning_rate: V's rate or schedule. Default: Q's.
-    :param lr_final_fraction: Both rates fall linearly to this share of their value by the end of the run. Default: 1, but
-        0.05 in :meth:`learn_offline` for a rate that is a number.
-    :param prioritized_replay: Sample in proportion to Q's TD error
-    :param priority_alpha: Exponent of that error
-    :param priority_beta: First exponent of the importance weights. It rises to 1 by the end of the run.
-    :param schedule_steps: The whole run's length, for ε, the rates and β, if it is trained in several calls of ``learn``
-    :param scale_rewards: Learn alike in any unit of reward. Default: True, except on Atari with clipped rewards.
-    :param precision: ``float32``; ``bfloat16`` inside large hidden layers; or ``auto``, for that where the hardware has it
-    :param conservatism: How strongly :meth:`learn_offline` holds Q to the actions of the log
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -167,6 +126,50 @@ class ValueAlgorithm(LearnsFromLogs):
         precision: str = "float32",
         conservatism: float = 1.0,
     ) -> None:
+        """
+        The arguments before ``exploration_steps`` are those of SB3's ``DQN``, in the same order and unit.
+
+        :param policy: ``MlpPolicy``, ``CnnPolicy``, ``MultiInputPolicy`` or a subclass of ``DQVPolicy``
+        :param env: The environment, a vector of them (SB3's or Gymnasium's), or an id. Atari ids get the paper's wrappers.
+        :param learning_rate: Q's rate, or a function of the remaining progress. Default: 1e-3; for images 1e-4.
+        :param buffer_size: Capacity of the replay buffer, in transitions
+        :param learning_starts: Steps of random play before the first update
+        :param batch_size: Transitions per update. Default: 64; for boards 128; for images 32.
+        :param tau: How far the target copy moves at each of its updates; 1 copies
+        :param gamma: Discount
+        :param train_freq: Steps of each environment between updates, or ``(n, "episode")``
+        :param gradient_steps: Updates each time; -1 for as many as transitions were collected
+        :param replay_buffer_class: Default: :class:`FrameReplayBuffer`
+        :param replay_buffer_kwargs: Its arguments
+        :param optimize_memory_usage: Passed to the buffer. The default buffer has no need of it.
+        :param n_steps: Length of the returns
+        :param target_update_interval: Environment steps between updates of the target copy. Default: 250; for images 1,000;
+            and a fifth of that in :meth:`learn_offline`.
+        :param exploration_fraction: Share of the run over which ε falls
+        :param exploration_initial_eps: First ε. Default: 0.5, as in the paper, and 1 for DDQN and DeepQ.
+        :param exploration_final_eps: Last ε
+        :param max_grad_norm: Each network's gradient is clipped to this norm; None for no clipping
+        :param stats_window_size: Episodes that logged means cover
+        :param tensorboard_log: Folder for TensorBoard
+        :param policy_kwargs: Arguments of the policy, such as ``architecture``. ``CnnPolicy`` with its default extractor gets
+            ``he_init`` and ``center_images`` unless they are set to False.
+        :param verbose: 0 for silence, 1 for information, 2 for debugging
+        :param seed: Seed of all random streams
+        :param device: PyTorch device
+        :param _init_setup_model: Build the networks now
+        :param exploration_steps: Steps over which ε falls. Overrides ``exploration_fraction``.
+        :param loss: ``mse`` or ``huber``
+        :param v_learning_rate: V's rate or schedule. Default: Q's.
+        :param lr_final_fraction: Both rates fall linearly to this share of their value by the end of the run. Default: 1, but
+            0.05 in :meth:`learn_offline` for a rate that is a number.
+        :param prioritized_replay: Sample in proportion to Q's TD error
+        :param priority_alpha: Exponent of that error
+        :param priority_beta: First exponent of the importance weights. It rises to 1 by the end of the run.
+        :param schedule_steps: The whole run's length, for ε, the rates and β, if it is trained in several calls of ``learn``
+        :param scale_rewards: Learn alike in any unit of reward. Default: True, except on Atari with clipped rewards.
+        :param precision: ``float32``; ``bfloat16`` inside large hidden layers; or ``auto``, for that where the hardware has it
+        :param conservatism: How strongly :meth:`learn_offline` holds Q to the actions of the log
+        """
         super().__init__(
             DQN_POLICIES.get(policy, policy),  # type: ignore[arg-type]
             None if env is None else self._wrap_env(env, verbose),
@@ -602,10 +605,15 @@ class ValueAlgorithm(LearnsFromLogs):
         progress_bar: bool = False,
     ) -> Self:
         """
-        Train for ``total_timesteps`` steps. The arguments are SB3's.
+        Play and learn.
 
-        With ``reset_num_timesteps=False`` the run goes on from where it stopped, in this process or in another. That
-        is the default if ``schedule_steps`` is set. Otherwise a call starts the step count and the schedules afresh.
+        :param total_timesteps: Steps to take, over all environments
+        :param callback: SB3's callbacks, called at each step
+        :param log_interval: Episodes between two logs
+        :param tb_log_name: The run's name in TensorBoard. Default: the algorithm's.
+        :param reset_num_timesteps: True starts the step count and the schedules afresh. False goes on from where the run
+            stopped, in this process or in another. Default: True, unless ``schedule_steps`` is set.
+        :param progress_bar: Show a progress bar
         """
         reset_num_timesteps = self._starts_afresh(reset_num_timesteps)
         total_timesteps, callback = self._setup_learn(
@@ -770,10 +778,18 @@ class ValueAlgorithm(LearnsFromLogs):
         **kwargs: Any,
     ) -> Self:
         """
-        Load a model. The arguments are SB3's. ``kwargs`` override saved hyperparameters, and are checked like new ones.
+        Load a model. The file is a pickle, which can run any code.
 
         What you pass wins, and all else goes on: the random streams unless ``seed`` is given, and the statistics of a
         ``VecNormalize`` unless ``env`` brings its own. The global generators are left alone.
+
+        :param path: The file, with or without ``.zip``
+        :param env: Needed only to learn further
+        :param device: PyTorch device
+        :param custom_objects: Values to use in place of saved attributes, which are then not unpickled
+        :param print_system_info: Print the versions that wrote the file, and the present ones
+        :param force_reset: Reset ``env`` before the next step
+        :param kwargs: Hyperparameters that replace the saved ones. They are checked like new ones.
         """
         data, states, system = storage.read_model(path, cls, get_device(device), custom_objects)
         if print_system_info:

@@ -12,7 +12,7 @@ from sb3_dqv.learning import Batch, Networks
 
 
 class DQV(DualValueAlgorithm):
-    """Deep Quality-Value learning: Q and V both regress on V's target copy. See ``ValueAlgorithm`` for the arguments."""
+    """Deep Quality-Value learning: Q and V both regress on V's target copy."""
 
     target_of = ("v_net",)
 
@@ -22,7 +22,7 @@ class DQV(DualValueAlgorithm):
 
 
 class DQVMax(DualValueAlgorithm):
-    """DQV-Max: V regresses on the maximum of Q's target copy, and Q on V. See ``ValueAlgorithm`` for the arguments."""
+    """DQV-Max: V regresses on the maximum of Q's target copy, and Q on V."""
 
     label = "DQV-Max"
     target_of = ("q_net",)
@@ -35,7 +35,7 @@ class DQVMax(DualValueAlgorithm):
 
 
 class DDQN(ValueAlgorithm):
-    """Double DQN: Q picks the next action, and its target copy values it. See ``ValueAlgorithm`` for the arguments."""
+    """Double DQN: Q picks the next action, and its target copy values it."""
 
     target_of = ("q_net",)
     default_initial_eps = 1.0
@@ -46,7 +46,7 @@ class DDQN(ValueAlgorithm):
 
 
 class DeepQ(ValueAlgorithm):
-    """DQN's target on the same core, for comparisons that differ in nothing else. See ``ValueAlgorithm`` for the arguments."""
+    """DQN's target on the same core, for comparisons that differ in nothing else."""
 
     target_of = ("q_net",)
     default_initial_eps = 1.0

@@ -69,6 +69,8 @@ class LearnsFromLogs(OffPolicyAlgorithm):
         """
         A model without an environment, to learn from logs.
 
+        :param observation_space: What the log's observations belong to
+        :param action_space: What its actions belong to, a ``Discrete``
         :param policy: Default: the one that fits the observations
         :param kwargs: The class's other arguments
         """

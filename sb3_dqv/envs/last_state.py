@@ -31,6 +31,8 @@ class RecordFinalMask(gym.Wrapper):
     """
     Put the mask of a time-limited last state into ``info``. Only a ``VecEnv`` class of your own needs this around its
     environments: a model sees to it in those of SB3 and Gymnasium.
+
+    :param env: An environment that gives masks
     """
 
     def step(self, action: Any) -> Step:

@@ -84,6 +84,8 @@ class VecActionMasks(VecEnvWrapper):
     Make masks work in a loop that calls ``predict(obs)`` without them, such as the zoo's ``enjoy``.
 
     ``predict`` recognises the very object that this wrapper returned last, so it must be the outermost wrapper.
+
+    :param venv: Environments that give masks
     """
 
     def __init__(self, venv: VecEnv) -> None:

@@ -33,6 +33,8 @@ class RandomActions(gym.ActionWrapper):
 @dataclass(frozen=True)
 class NoopResult:
     """
+    What :func:`evaluate_noop` found.
+
     :param env_id: The game
     :param scores: Raw points of each game
     :param frames: Emulator frames of each game, no-ops included
@@ -46,10 +48,12 @@ class NoopResult:
 
     @property
     def mean(self) -> float:
+        """Of the scores."""
         return float(np.mean(self.scores))
 
     @property
     def std(self) -> float:
+        """Of the scores."""
         return float(np.std(self.scores))
 
     @property

@@ -143,7 +143,9 @@ class ValueBiasCallback(BaseCallback):
     :param n_episodes: Episodes in each
     :param log_path: A CSV file to append the measurements to. In the zoo, ``value_bias.csv`` in the run's folder.
     :param n_final_episodes: Episodes in the measurement of the finished agent. Default: ``n_episodes``.
-    :param roll_on: The environment goes on past its ``TimeLimit`` as before it. See :func:`measure_value_bias`.
+    :param verbose: As for any SB3 callback
+    :param roll_on: The environment goes on past its ``TimeLimit`` as before it, so late states get whole returns.
+        Default: True for Gymnasium's classic control, toy text and LunarLander, and for MinAtar and Atari.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-# DQV-Max. docs/tuning.md says how the classic-control entries were found, and what they score.
+# DQV-Max. docs/results/small-tasks.md says how the classic-control entries were found, and what they score.
 # They were tuned in their tasks' own units of reward, so they do not scale them.
 
 # What the classic-control entries of DQV and DQV-Max share, and the rounded median of each searched value.

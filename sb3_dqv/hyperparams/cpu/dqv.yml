@@ -1,4 +1,4 @@
-# Atari in half an hour without a GPU. docs/pong.md has the scores.
+# Atari in half an hour without a GPU. docs/results/atari.md has the scores.
 # python -m rl_zoo3.train --algo dqv --env PongNoFrameskip-v4 -conf sb3_dqv.presets.cpu.dqv --eval-freq -1
 atari:
   env_wrapper:

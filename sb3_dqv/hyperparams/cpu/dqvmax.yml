@@ -1,4 +1,4 @@
-# Atari in under an hour without a GPU. docs/pong.md has the scores.
+# Atari in under an hour without a GPU. docs/results/atari.md has the scores.
 # python -m rl_zoo3.train --algo dqvmax --env PongNoFrameskip-v4 -conf sb3_dqv.presets.cpu.dqvmax --eval-freq -1
 atari:
   env_wrapper:
