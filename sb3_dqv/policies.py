@@ -79,14 +79,14 @@ class DQVPolicy(BasePolicy):
         :param optimizer_class: Optimiser, of which Q and V get one each
         :param optimizer_kwargs: Its arguments, without the learning rate
         :param architecture: What Q and V share: ``separate``, ``hard``, ``dueling-1st``, ``dueling-2nd``, ``dueling-3rd``,
-            or nothing in the small networks ``tiny``, ``micro`` and ``pooled``
+            or nothing in the small networks ``tiny``, ``micro``, ``pooled`` and ``pooled-board``
         :param he_init: Use He's initialisation for hidden layers, not PyTorch's
         :param rescale_inputs: Map each bounded entry of a Box observation to [-1, 1]
         :param with_v: Build V. Set by the algorithm.
         :param target_of: The networks that have a target copy, of ``q_net`` and ``v_net``. Set by the algorithm.
         :param center_images: Subtract the mean image so far, and scale what is left to a standard deviation of 1
         :param advantage_head: Build Q's outputs from a level that all actions share and an advantage for each
-        :param layer_norm: Normalise each hidden layer of ``net_arch`` before its activation
+        :param layer_norm: Normalise each dense hidden layer before its activation, except inside an extractor of your own
         """
         super().__init__(
             observation_space,

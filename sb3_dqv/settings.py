@@ -116,6 +116,7 @@ PARSERS: dict[str, Parser] = {
     "scale_rewards": partial(choice, options=(False, True)),
     "precision": partial(choice, options=("float32", "bfloat16", "auto")),
     "conservatism": partial(real, high=math.inf),
+    "advantage_learning": real,
     "stats_window_size": count,
     "seed": _optional(partial(count, low=0, high=2**32 - 1)),
 }

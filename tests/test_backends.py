@@ -243,6 +243,7 @@ class CalledDifferently(InARow):
 ALL = {"program", "chain", "adam"}
 CASES = [
     *((cls, IMAGES, {"architecture": name, **NARROW}, ALL) for cls in (DQV, DQVMax) for name in ARCHITECTURES),
+    *((DQVMax, space, {"architecture": "pooled-board", "layer_norm": True}, ALL) for space in BOARDS),
     *((DDQN, IMAGES, {"architecture": name, **NARROW}, ALL) for name in ("separate", "tiny", "micro", "pooled")),
     *((DQVMax, Sprite, {"architecture": name, **NARROW}, {*ALL, "background"}) for name in ("separate", "micro")),
     (DQV, Sprite, {"architecture": "pooled", "center_images": False, "he_init": False, **NARROW}, {*ALL, "background"}),

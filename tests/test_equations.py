@@ -59,6 +59,15 @@ def test_one_update_matches_the_hand_computation(cls, kwargs, q_target, v_target
     assert logged["train/loss"] == pytest.approx(logged["train/q_loss"] + logged["train/v_loss"])
 
 
+@pytest.mark.parametrize(("cls", "bare_target"), [(DQV, 6), (DQVMax, 4), (DDQN, 3), (DeepQ, 5)])
+@pytest.mark.parametrize(("q_of_other_action", "gap"), [(1, 0), (2.5, 0.5), (9, 1)], ids=["best", "behind", "clipped"])
+def test_advantage_learning_lowers_qs_target_by_a_share_of_the_gap(cls, bare_target, q_of_other_action, gap, monkeypatch):
+    monkeypatch.setitem(globals(), "Q", [[q_of_other_action, 2], *Q[1:]])
+    model, bare = one_update(cls, advantage_learning=0.8), one_update(cls)
+    assert model.q_values(0)[0] == pytest.approx([q_of_other_action, 2 + 0.4 * (bare_target - 0.8 * gap - 2)])
+    assert not cls.has_v or model.state_values(0) == bare.state_values(0)
+
+
 def test_huber_clips_the_error_and_v_has_its_own_rate():
     model = one_update(DQV, loss="huber", v_learning_rate=0.2)
     assert (model.q_values(0)[0, 1], model.state_values(0)[0]) == pytest.approx((2.2, 0.9))
@@ -106,6 +115,14 @@ def test_the_mdp_tells_the_algorithms_apart():
 def test_each_algorithm_reaches_its_own_fixed_point(algorithm, kwargs):
     env = gym.wrappers.TimeLimit(envs.SmallMDP(), 3)
     assert_values(fit(algorithm, env, play_uniformly(algorithm, env), **kwargs), *envs.exact_values(algorithm.algorithm))
+
+
+def test_advantage_learning_keeps_the_best_values_and_widens_the_gaps(algorithm):
+    """At a share of 0.5, a gap doubles until it reaches the clip. V's target sees only Q's maximum."""
+    env = gym.wrappers.TimeLimit(envs.SmallMDP(), 3)
+    model = fit(algorithm, env, play_uniformly(algorithm, env), advantage_learning=0.5, scale_rewards=False)
+    q, v = envs.exact_values(algorithm.algorithm)
+    assert_values(model, q - np.minimum(q.max(axis=1, keepdims=True) - q, 0.5), v)
 
 
 @pytest.mark.parametrize("cls", [DQV, DQVMax])

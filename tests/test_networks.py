@@ -103,8 +103,32 @@ def test_parameter_vectors():
         ("hard", 131_792 + 516),
         ("dueling-1st", 592 + 2 * 131_200 + 516),
         ("tiny", 2 * 8372 + 132),
+        ("pooled-board", 2 * (1184 + 18_496 + 147_712) + 257 * 4),  # 3·3·64 numbers reach its 256 units
     ],
 )
 def test_what_q_and_v_share_on_a_board(architecture, n_weights):
     model = DQV("CnnPolicy", "MinAtar/Breakout-v1", policy_kwargs={"architecture": architecture})
     assert sum(weight.numel() for weight in {*model.q_net.parameters(), *model.v_net.parameters()}) == n_weights
+
+
+@pytest.mark.parametrize("architecture", ["separate", "hard", "dueling-1st", "pooled-board"])
+def test_layer_norm_covers_the_dense_layer_after_the_convolutions(architecture):
+    model = DQV("CnnPolicy", "MinAtar/Breakout-v1", policy_kwargs={"architecture": architecture, "layer_norm": True})
+    obs = model.env.reset()
+    before = model.q_values(obs), model.state_values(obs)
+    with th.no_grad():
+        for layer in {network.features_extractor.linear[0] for network in (model.q_net, model.v_net)}:
+            layer.weight *= 10
+            layer.bias *= 10
+    np.testing.assert_allclose(np.append(model.q_values(obs), model.state_values(obs)), np.append(*before), atol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (2, 8, 8), (19, 19, 3)])
+def test_the_pooled_network_takes_any_board(shape):
+    model = DQV("CnnPolicy", envs.Spaced(spaces.Box(0, 1, shape)), policy_kwargs={"architecture": "pooled-board"})
+    assert model.learn(120)._n_updates == 5
+
+
+def test_the_pooled_network_refuses_what_is_no_board():
+    with pytest.raises(ValueError, match="A board is a Box of rank 2 or 3"):
+        DQV("CnnPolicy", "CartPole-v1", policy_kwargs={"architecture": "pooled-board"})

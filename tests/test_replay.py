@@ -18,6 +18,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
 from sb3_dqv import DQV, FrameReplayBuffer, make_atari_env
+from sb3_dqv.learning import Batch
 from sb3_dqv.replay import memory
 from sb3_dqv.replay.priorities import SumTree
 
@@ -142,6 +143,7 @@ def test_ms_pacman_takes_under_2000_bytes_a_transition():
 
 MEMORY_SCRIPT = """
 import ctypes, numpy as np, psutil, resource, sys
+from sb3_dqv.learning import Batch
 from sb3_dqv import DQV
 rss = lambda: psutil.Process().memory_info().rss
 model = DQV("CnnPolicy", "Pong", buffer_size=1, policy_kwargs=dict(architecture="tiny"))
@@ -241,3 +243,19 @@ def test_returns_stop_before_a_row_that_is_no_transition():
     samples = buffer.take(np.array([0]))
     assert (samples.rewards.item(), samples.next_observations.item(), samples.next_masks.tolist()) == (2, 2, [[0, 1, 0]])
     assert set(buffer.sample(100).slots) == {0, 1}
+
+
+@pytest.mark.parametrize("n_added", [5, 7])
+def test_a_states_mask_is_known_only_from_the_step_that_led_to_it(n_added):
+    """State s allows actions 0 and 1 + s % 2. An episode ends at step 3, and after 7 steps the first two are overwritten."""
+    buffer = FrameReplayBuffer(5, spaces.Discrete(9), spaces.Discrete(3, start=5), "cpu")
+    for state in range(n_added):
+        next_mask = np.array([[True, state % 2 == 1, state % 2 == 0]])
+        buffer.add(*map(np.array, ([state], [state + 1], [5], [0.0], [state == 3])), [{}], next_mask)
+    samples = buffer.take(np.arange(5))
+    for state, mask in zip(samples.observations.ravel().tolist(), samples.masks.tolist(), strict=True):
+        is_known = state not in (n_added - 5, 4)
+        assert mask == [True, is_known and state % 2 == 0, is_known and state % 2 == 1]
+    batch, q = Batch.of(samples, 0.9, 5, None), th.tensor([[1.0, 3.0, 7.0]] * 5)
+    gaps = dict(zip(samples.observations.ravel().tolist(), batch.advantages(q).ravel().tolist(), strict=True))
+    assert gaps == ({0: 0, 1: -6, 2: -2, 3: -6, 4: 0} if n_added == 5 else {2: 0, 3: -6, 4: 0, 5: -6, 6: -2})

@@ -24,7 +24,9 @@ class Late(envs.Walk):
         return obs, reward * (self.n_steps > 150), *rest
 
 
-@pytest.mark.parametrize("kwargs", [{}, {"loss": "huber", "prioritized_replay": True, "n_steps": 3, "tau": 0.5}])
+@pytest.mark.parametrize(
+    "kwargs", [{}, {"loss": "huber", "prioritized_replay": True, "n_steps": 3, "tau": 0.5}, {"advantage_learning": 0.9}]
+)
 @pytest.mark.parametrize("make_env", [envs.Walk, Late])
 def test_a_run_is_the_same_in_any_unit(algorithm, make_env, kwargs):
     """Powers of two change no rounding, so the runs must agree to the last bit."""

@@ -125,6 +125,7 @@ class ValueAlgorithm(LearnsFromLogs):
         scale_rewards: bool | None = None,
         precision: str = "float32",
         conservatism: float = 1.0,
+        advantage_learning: float = 0.0,
     ) -> None:
         """
         The arguments before ``exploration_steps`` are those of SB3's ``DQN``, in the same order and unit.
@@ -169,6 +170,8 @@ class ValueAlgorithm(LearnsFromLogs):
         :param scale_rewards: Learn alike in any unit of reward. Default: True, except on Atari with clipped rewards.
         :param precision: ``float32``; ``bfloat16`` inside large hidden layers; or ``auto``, for that where the hardware has it
         :param conservatism: How strongly :meth:`learn_offline` holds Q to the actions of the log
+        :param advantage_learning: From 0 to 1. Q's target falls by this share of the action's gap to the best one, which
+            widens the gaps. Q then estimates the return of the best action only.
         """
         super().__init__(
             DQN_POLICIES.get(policy, policy),  # type: ignore[arg-type]
@@ -204,6 +207,7 @@ class ValueAlgorithm(LearnsFromLogs):
         self.loss, self.v_learning_rate, self.lr_final_fraction = loss, v_learning_rate, lr_final_fraction
         self.prioritized_replay, self.priority_alpha, self.priority_beta = prioritized_replay, priority_alpha, priority_beta
         self.schedule_steps, self.precision, self.conservatism = schedule_steps, precision, conservatism
+        self.advantage_learning = advantage_learning
         self.scale_rewards: bool = scale_rewards  # type: ignore[assignment]
 
         self.chosen_policy_kwargs: dict[str, Any] | None = None  # saved, so that `load` builds the networks that it had

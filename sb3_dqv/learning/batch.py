@@ -19,6 +19,7 @@ class Batch(NamedTuple):
     :param next_states: The observations that the rewards led to
     :param next_masks: Their legal actions, of shape (batch, n_actions), if the environment has masks
     :param unit: The typical size of a value's deviation from the mean, with ``scale_rewards``
+    :param masks: The legal actions of ``states``, like ``next_masks``. At an episode's start, only the action taken.
     """
 
     states: Any
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
     next_states: Any
     next_masks: th.Tensor | None = None
     unit: th.Tensor | None = None
+    masks: th.Tensor | None = None
 
     @classmethod
     def of(cls, samples: Any, gamma: float, first_action: int, unit: th.Tensor | None) -> "Batch":
@@ -42,6 +44,7 @@ class Batch(NamedTuple):
             samples.next_observations,
             getattr(samples, "next_masks", None),
             unit,
+            getattr(samples, "masks", None),
         )
 
     def backup(self, next_values: th.Tensor) -> th.Tensor:
@@ -51,3 +54,8 @@ class Batch(NamedTuple):
     def legal(self, next_q: th.Tensor) -> th.Tensor:
         """Q values of the next states in which no masked action can be a maximum."""
         return next_q if self.next_masks is None else next_q.where(self.next_masks, -th.inf)
+
+    def advantages(self, q: th.Tensor) -> th.Tensor:
+        """Q(s, a) - max Q(s, ·) of the actions taken, from Q values of the states. No masked action is a maximum."""
+        legal = q if self.masks is None else q.where(self.masks, -th.inf)
+        return q.gather(1, self.actions) - legal.amax(dim=1, keepdim=True)

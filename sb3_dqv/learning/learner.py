@@ -42,6 +42,7 @@ class Rule(Protocol):
     gamma: float
     max_grad_norm: float
     scale_rewards: bool
+    advantage_learning: float
     chosen_precision: str
     _n_updates: int
 
@@ -55,7 +56,6 @@ class _Fit(NamedTuple):
     network: nn.Module
     optimizer: th.optim.Optimizer
     loss: Callable[[th.Tensor, th.Tensor, Batch], th.Tensor]
-    targets: th.Tensor
 
 
 def _scaled(policy: DQVPolicy, *names: str) -> list[Any]:
@@ -121,7 +121,7 @@ class Learner:
             nets = Networks(policy, in_precision(backend.evaluate))
             targets = self._checked_targets(rule.targets(nets, batch), batch, policy.with_v)
             if fits_units:
-                units.follow(_scaled(policy, "q_net", "v_net"), batch.rewards, targets[0])
+                units.follow(_scaled(policy, "q_net", "v_net"), batch.rewards, targets["q"])
 
         def set_mode() -> None:
             if not policy.training:
@@ -137,15 +137,20 @@ class Learner:
         if unit is not None:
             weights = weights / (unit * unit)
 
-        fits = [_Fit("q", policy.q_net, policy.optimizer, q_loss or rule.q_loss, targets[0])]
+        fits = [_Fit("q", policy.q_net, policy.optimizer, q_loss or rule.q_loss)]
         if policy.with_v:
-            fits.append(_Fit("v", policy.v_net, policy.v_optimizer, rule.v_loss, targets[1]))
+            fits.append(_Fit("v", policy.v_net, policy.v_optimizer, rule.v_loss))
         # Shared layers take Q's step before V looks at them (section VI of the paper).
         for together in [[fit] for fit in fits] if self.shares_weights(policy) else [fits]:
             descents = []
             all_values = in_precision(backend.forward)([fit.network for fit in together], batch.states, set_mode)
             for fit, values in zip(together, all_values, strict=True):
-                losses = as_column(fit.loss(values, fit.targets, batch))
+                if (
+                    fit.name == "q" and rule.advantage_learning
+                ):  # Bellemare et al. (2016), clipped as by Vieillard et al. (2020)
+                    lowest = -1 if unit is None else -policy.q_net.scale.reward_size
+                    targets["q"] = targets["q"] + rule.advantage_learning * batch.advantages(values.detach()).clamp_min(lowest)
+                losses = as_column(fit.loss(values, targets[fit.name], batch))
                 if losses.shape != weights.shape:
                     shapes = f"{tuple(weights.shape)}, not {tuple(losses.shape)}"
                     raise ValueError(f"{fit.name}_loss must give one number per transition, of shape {shapes}.")
@@ -157,7 +162,7 @@ class Learner:
             backend.descend(descents, weights, rule.max_grad_norm)
 
         q_values = self._unread["q"][-1][1]
-        return lambda: (targets[0] - q_values).gather(1, batch.actions) / (1 if unit is None else unit)
+        return lambda: (targets["q"] - q_values).gather(1, batch.actions) / (1 if unit is None else unit)
 
     def shares_weights(self, policy: DQVPolicy) -> bool:
         """True if the optimisers of Q and V have a weight in common."""
@@ -184,13 +189,15 @@ class Learner:
         return self._has_unit and rule._n_updates % units.UPDATES_PER_FIT == 0
 
     @staticmethod
-    def _checked_targets(given: Any, batch: Batch, with_v: bool) -> list[th.Tensor]:
+    def _checked_targets(given: Any, batch: Batch, with_v: bool) -> dict[str, th.Tensor]:
         targets = [given] if isinstance(given, th.Tensor) else given
         if len(targets) != 1 + with_v or any(target.shape[:1] != batch.rewards.shape[:1] for target in targets):
             wanted = "two tensors, for Q and for V" if with_v else "one tensor, for Q"
             shapes = [tuple(target.shape) for target in targets]
             raise ValueError(f"targets must give {wanted}, with a row per transition. It gave the shapes {shapes}.")
-        return [as_column(target.detach() if target.requires_grad else target) for target in targets]
+        return {
+            name: as_column(each.detach() if each.requires_grad else each) for name, each in zip("qv", targets, strict=False)
+        }
 
     def read_losses(self) -> dict[str, list[float]]:
         """The mean loss and the mean prediction of ``q`` and ``v`` since the last reading."""

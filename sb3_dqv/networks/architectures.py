@@ -1,4 +1,4 @@
-"""The convolutional networks: the six arrangements of the paper (section VI), two for small frames and two for boards."""
+"""The convolutional networks: the six arrangements of the paper (section VI), two for small frames and three for boards."""
 
 from typing import ClassVar
 
@@ -98,12 +98,16 @@ class BoardCNN(ConvStack):
     channels: ClassVar[int] = 16
 
     def __init__(self, observation_space: spaces.Space, features_dim: int = 128, normalized_image: bool = False) -> None:
+        if not is_grid(observation_space):
+            raise ValueError(f"A board is a Box of rank 2 or 3 with sides of up to {BOARD_MAX_SIDE}, not {observation_space}.")
         shape = observation_space.shape or ()
         planes = Planes(shape)
         _, n_inputs, *sides = planes(th.empty(0, *shape)).shape
+        super().__init__(observation_space, [planes, *self.convolutions(n_inputs, min(sides))], features_dim)
+
+    def convolutions(self, n_inputs: int, side: int) -> list[nn.Module]:
         # Most cells of a very small board lie on its edge, where no unpadded kernel is centred.
-        convolution = nn.Conv2d(n_inputs, self.channels, 3, padding=int(min(sides) < 8))
-        super().__init__(observation_space, [planes, convolution, nn.ReLU()], features_dim)
+        return [nn.Conv2d(n_inputs, self.channels, 3, padding=int(side < 8)), nn.ReLU()]
 
 
 class TinyBoardCNN(BoardCNN):
@@ -115,15 +119,35 @@ class TinyBoardCNN(BoardCNN):
         super().__init__(observation_space, features_dim)
 
 
+class PooledBoardCNN(BoardCNN):
+    """Two convolutions with max pooling between them, so that what is learnt in one place also holds nearby."""
+
+    def __init__(self, observation_space: spaces.Space, features_dim: int = 256, normalized_image: bool = False) -> None:
+        super().__init__(observation_space, features_dim)
+
+    def convolutions(self, n_inputs: int, side: int) -> list[nn.Module]:
+        first, second = nn.Conv2d(n_inputs, 32, 3, padding=1), nn.Conv2d(32, 64, 3, padding=int(side < 8))
+        return [first, nn.MaxPool2d(2, ceil_mode=True), nn.ReLU(), second, nn.ReLU()]
+
+
 SMALL_NETWORKS: dict[str, type[SmallCNN]] = {"tiny": TinyCNN, "micro": MicroCNN, "pooled": PooledCNN}
-UNSHARED = ("separate", *SMALL_NETWORKS)
-ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, *SMALL_NETWORKS)
+EXTRACTORS: dict[str, type[ConvStack]] = {**SMALL_NETWORKS, "pooled-board": PooledBoardCNN}
+UNSHARED = ("separate", *EXTRACTORS)
+ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, *EXTRACTORS)
+
+
+def _sides(space: spaces.Space) -> tuple[int, ...]:
+    shape = space.shape or ()
+    return Planes(shape)(th.empty(0, *shape)).shape[2:]
+
+
+def is_grid(space: spaces.Space) -> bool:
+    """True for what the networks for boards can take."""
+    return isinstance(space, spaces.Box) and len(space.shape) in (2, 3) and max(_sides(space)) <= BOARD_MAX_SIDE
 
 
 def is_board(space: spaces.Space, normalize_images: bool = True) -> bool:
     """True for a grid that Nature's network cannot take, because it is too small or not an image."""
-    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
-        return False
-    sides = Planes(space.shape)(th.empty(0, *space.shape)).shape[2:]
-    fits_nature = is_image_space(space, normalized_image=not normalize_images) and min(sides) >= NATURE_MIN_SIDE
-    return not fits_nature and max(sides) <= BOARD_MAX_SIDE
+    return is_grid(space) and not (
+        is_image_space(space, normalized_image=not normalize_images) and min(_sides(space)) >= NATURE_MIN_SIDE
+    )

@@ -11,7 +11,7 @@ from torch import nn
 
 from sb3_dqv import settings
 from sb3_dqv.networks import architectures
-from sb3_dqv.networks.architectures import SMALL_NETWORKS, BoardCNN, ConvStack, TinyBoardCNN, TinyCNN
+from sb3_dqv.networks.architectures import EXTRACTORS, BoardCNN, ConvStack, TinyBoardCNN, TinyCNN
 from sb3_dqv.networks.centering import Centering
 from sb3_dqv.networks.heads import AdvantageHead
 from sb3_dqv.networks.value import ValueNetwork
@@ -63,7 +63,7 @@ class Blueprint:
         if not isinstance(self.net_arch, list | tuple):
             raise ValueError(f"net_arch must be a list of layer widths, not {self.net_arch!r}.")
         self.net_arch = [settings.count("Each width in net_arch", width) for width in self.net_arch]
-        self.extractor_class: Any = SMALL_NETWORKS.get(architecture, extractor)
+        self.extractor_class: Any = EXTRACTORS.get(architecture, extractor)
         if self.extractor_class in ON_A_BOARD and architectures.is_board(self.observation_space, self.normalize_images):
             if architectures.SHARED_CONVOLUTIONS.get(architecture, 0) > 1:
                 raise ValueError(
@@ -72,7 +72,13 @@ class Blueprint:
             self.extractor_class = ON_A_BOARD[self.extractor_class]
 
     def extractor(self) -> BaseFeaturesExtractor:
-        return self.extractor_class(self.observation_space, **self.features_extractor_kwargs)
+        return self._normalized(self.extractor_class(self.observation_space, **self.features_extractor_kwargs))
+
+    def _normalized(self, extractor: Any) -> BaseFeaturesExtractor:
+        """``layer_norm`` also covers the dense layer of the convolutional networks that we or SB3 wrote."""
+        if self.layer_norm and (type(extractor) is NatureCNN or isinstance(extractor, ConvStack)):
+            extractor.linear.insert(1, nn.LayerNorm(extractor.features_dim))
+        return extractor
 
     def q_net(self, extractor: BaseFeaturesExtractor) -> ValueNetwork:
         head = self._head(extractor, int(self.action_space.n))
@@ -91,7 +97,7 @@ class Blueprint:
             return self._join(shared, [*hidden, nn.Linear(output.in_features, 1)])  # type: ignore[arg-type]
         ends = [index + 1 for index, layer in enumerate(shared.cnn) if isinstance(layer, nn.ReLU)]
         convolutions = list(shared.cnn)[: ends[architectures.SHARED_CONVOLUTIONS[self.architecture] - 1]]
-        return self.v_net(ConvStack(self.observation_space, convolutions, shared.features_dim))
+        return self.v_net(self._normalized(ConvStack(self.observation_space, convolutions, shared.features_dim)))
 
     def _head(self, extractor: BaseFeaturesExtractor, n_outputs: int) -> list[Any]:
         norm: list[Any] = [nn.LayerNorm] if self.layer_norm else []

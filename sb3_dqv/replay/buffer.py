@@ -30,6 +30,7 @@ class Samples(ReplayBufferSamples):
 
     slots: np.ndarray | None = None
     weights: th.Tensor | None = None
+    masks: th.Tensor | None = None  # the actions that are known to have been legal
     next_masks: th.Tensor | None = None
 
     def _replace(self, **fields: Any) -> Any:
@@ -310,7 +311,13 @@ class FrameReplayBuffer(ReplayBuffer):
         )
         samples.slots = slots
         if self.next_masks is not None:
-            samples.next_masks = self._tensor(self.next_masks.reshape(-1, self.next_masks.shape[2])[last])
+            next_masks = self.next_masks.reshape(-1, self.next_masks.shape[2])
+            # A state's mask was stored with the transition before. Where there is none, only the action taken is known.
+            before = slots - self.n_envs
+            is_known = self.continues.take(before) & (slots // self.n_envs != self.pos)
+            masks = next_masks[before] & is_known[:, None]
+            masks[np.arange(len(slots)), self.actions.take(slots) - self.action_space.start] = True  # type: ignore[attr-defined]
+            samples.masks, samples.next_masks = self._tensor(masks), self._tensor(next_masks[last])
         return samples
 
     def _returns(self, slots: np.ndarray, env: VecNormalize | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -21,7 +21,8 @@ OWN = "own"  # each arm starts from its own algorithm's entry
 PREPROCESSING_OF = "dqv"  # every arm's environment is built as this algorithm's entry says
 FRAME_BUFFER = "__import__('sb3_dqv').FrameReplayBuffer"  # the zoo evaluates this in a namespace of its own
 
-DQN_HAS_ONLY = {"loss": "huber", "scale_rewards": False, "prioritized_replay": False, "precision": "float32"}
+OFF_FOR_ALL = {"prioritized_replay": False, "precision": "float32", "advantage_learning": 0}  # the defaults of every class
+DQN_HAS_ONLY = {"loss": "huber", "scale_rewards": False, **OFF_FOR_ALL}
 BY_OBSERVATION_SPACE = tuple(defaults.FOR_VECTORS)  # None stands for our default, also in an entry for DQN
 # A report must name an arm alike with and without the module that registers a user's algorithm, so only ours have a label.
 LABELS = {"qrdqn": "QR-DQN", **{name: cls.label for name, cls in ALGORITHMS.items() if cls.__module__.startswith("sb3_dqv.")}}

@@ -49,8 +49,7 @@ def _new_start(env: str, preset: str, asked: str, algos: list[str]) -> Start:
             continue
         if any(map(is_dqn_like, algos)):
             entry, given_up = fitted("qrdqn", entry)
-        # At their neutral values these are the defaults of every class.
-        neutral = [name for name in ("prioritized_replay", "precision") if entry[name] == DQN_HAS_ONLY[name]]
+        neutral = [name for name, off in arms.OFF_FOR_ALL.items() if entry[name] == off]
         return Start([preset, asked], lender, {key: entry[key] for key in entry if key not in neutral}, given_up)
     return Start([preset, asked], OWN)
 
