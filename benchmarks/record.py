@@ -10,6 +10,7 @@ study can be done piece by piece, on any machine:
 
 import argparse
 import dataclasses
+import re
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ def as_row(result: RunResult) -> dict[str, Any]:
     return {
         **dict(zip(KEY, (run.env, run.arm, run.seed), strict=True)),
         "steps": run.n_timesteps,
+        "minutes": episodes["seconds"].max() / 60,
         "diverged": int(result.outcome.diverged),
         "score": result.score,
         "last tenth": episodes["score"][parts >= 0.9 * N_PARTS].mean(),
@@ -63,6 +65,7 @@ def main() -> None:
     parser.add_argument("-f", "--folder", type=Path, help="where the runs go (default: runs/ and the file's name)")
     parser.add_argument("--csv", type=Path, help="in place of the file in docs/results")
     parser.add_argument("--jobs", type=int)
+    parser.add_argument("--only", default="", metavar="REGEX", help="only runs that match, written as 'ENVIRONMENT ARM SEED'")
     parser.add_argument("--collect", action="store_true", help="only add what has finished, also while the study runs")
     args = parser.parse_args()
     folder, file = args.folder or Path("runs", args.study.stem), args.csv or RESULTS / f"{args.study.stem}.csv"
@@ -71,6 +74,7 @@ def main() -> None:
         parser.error("A row does not name a grid point. Write the points as variants.")
     left = [run for run in study.runs if (run.env, run.arm, run.seed) not in done]
     print(f"{file} has {len(study.runs) - len(left)} of {len(study.runs)} runs.")
+    left = [run for run in left if re.search(args.only, f"{run.env} {run.arm} {run.seed}")]
     if left and not args.collect:
         run_study(dataclasses.replace(study, runs=left), folder, args.jobs)
         collect(folder, file)

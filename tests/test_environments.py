@@ -20,6 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv,
 from sb3_dqv import DQV, AtariWrapper, DeepQ, DQVMax, FlattenMultiDiscrete, ValueBiasCallback, VecActionMasks, make_atari_env
 from sb3_dqv.envs.stepping import step_owning
 from sb3_dqv.study.running import worker
+from sb3_dqv.study.running.runner import describe
 from sb3_dqv.study.spec import read_study
 
 TABLE = {"policy_kwargs": {"net_arch": []}, "seed": 0}
@@ -218,6 +219,20 @@ def test_minatar_in_python_the_zoo_and_a_study(script, tmp_path, capsys):
         assert cell.status(tmp_path) == "finished", cell.error(tmp_path)
         shapes.append([weight.shape for weight in cls.load(cell.folder(tmp_path) / f"{cell.env_name}.zip").q_net.parameters()])
     assert shapes[0] == shapes[1] and shapes[0][0] == (16, 4, 3, 3)
+
+
+def test_sb3s_dqn_gets_the_network_of_the_minatar_entry_and_no_arm_what_it_lacks(tmp_path):
+    (tmp_path / "study.yml").write_text(
+        "algos: [dqvmax, dqn]\nenvs: [MinAtar/Breakout-v1]\nn_timesteps: 160\nhyperparams: {learning_starts: 100}\n"
+        "evaluation: {every: 1e6, final_episodes: 1, value_bias: false}"
+    )
+    study, models = read_study(tmp_path / "study.yml"), []
+    for cell, cls in zip(study.runs, (DQVMax, DQN), strict=True):
+        worker.execute(cell, tmp_path, [], 1, "cpu", ())
+        models.append(cls.load(cell.folder(tmp_path) / f"{cell.env_name}.zip"))
+    ours, theirs = ([weight.shape for weight in model.q_net.parameters()] for model in models)
+    assert ours == theirs and ours[2] == (32, 32, 3, 3) and models[0].advantage_learning == 0
+    assert "advantage_learning: 0.9" in describe(study)
 
 
 def test_without_minatar_the_message_says_what_to_install(monkeypatch):

@@ -25,6 +25,7 @@ N_RUNS = {
     "pong": 8,
     "claims-minatar": 100,
     "claims-sharing": 30,
+    "minatar": 75,
 }
 
 

@@ -103,7 +103,7 @@ def test_parameter_vectors():
         ("hard", 131_792 + 516),
         ("dueling-1st", 592 + 2 * 131_200 + 516),
         ("tiny", 2 * 8372 + 132),
-        ("pooled-board", 2 * (1184 + 18_496 + 147_712) + 257 * 4),  # 3·3·64 numbers reach its 256 units
+        ("pooled-board", 2 * (1184 + 9248 + 36_992) + 516),  # 3·3·32 numbers reach its dense layer
     ],
 )
 def test_what_q_and_v_share_on_a_board(architecture, n_weights):

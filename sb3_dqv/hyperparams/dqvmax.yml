@@ -31,21 +31,23 @@ atari:
   exploration_fraction: 0.1
   exploration_final_eps: 0.01
 
-# The settings of the DQN in github.com/brett-daley/reg-duel-q. They have not been tuned or scored here.
+# docs/results/minatar.md has the scores.
 minatar:
   policy: CnnPolicy
-  policy_kwargs: "dict(he_init=False, optimizer_kwargs=dict(eps=3.125e-4))"
+  policy_kwargs: "dict(architecture='pooled-board', layer_norm=True, he_init=True)"
   n_timesteps: 1000000
-  learning_rate: 2.5e-4
-  batch_size: 32
+  advantage_learning: 0.9
+  n_envs: 16
+  train_freq: 1
+  batch_size: 64
+  learning_rate: 2.0e-3
+  lr_final_fraction: 0.05
   buffer_size: 100000
-  learning_starts: 1000
+  learning_starts: 2000
   target_update_interval: 1000
   exploration_initial_eps: 1.0
-  exploration_steps: 250000
+  exploration_fraction: 0.1
   exploration_final_eps: 0.01
-  max_grad_norm: .inf
-  scale_rewards: false
 
 CartPole-v1:  # trial 0
   <<: *shared

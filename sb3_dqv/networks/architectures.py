@@ -122,11 +122,8 @@ class TinyBoardCNN(BoardCNN):
 class PooledBoardCNN(BoardCNN):
     """Two convolutions with max pooling between them, so that what is learnt in one place also holds nearby."""
 
-    def __init__(self, observation_space: spaces.Space, features_dim: int = 256, normalized_image: bool = False) -> None:
-        super().__init__(observation_space, features_dim)
-
     def convolutions(self, n_inputs: int, side: int) -> list[nn.Module]:
-        first, second = nn.Conv2d(n_inputs, 32, 3, padding=1), nn.Conv2d(32, 64, 3, padding=int(side < 8))
+        first, second = nn.Conv2d(n_inputs, 32, 3, padding=1), nn.Conv2d(32, 32, 3, padding=int(side < 8))
         return [first, nn.MaxPool2d(2, ceil_mode=True), nn.ReLU(), second, nn.ReLU()]
 
 
