@@ -13,6 +13,7 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_dqv.envs.normalization import applied_to_observations
 from sb3_dqv.files import PathOrStream, atomic_write
 from sb3_dqv.policies import DQVPolicy
 
@@ -49,8 +50,7 @@ class _Agent(nn.Module):
         super().__init__()
         space, normalization = policy.observation_space, normalization or {}
         parts: dict[Any, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-        statistics = normalization["obs_rms"] if normalization.get("norm_obs") else {}
-        statistics = statistics if isinstance(statistics, dict) else {None: statistics}
+        statistics = applied_to_observations(normalization)
         self.keys, self.first_action = list(parts), int(policy.action_space.start)
         self.inputs = nn.ModuleList(
             _Input(parts[key], key in channels_last, statistics.get(key), normalization) for key in parts

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 from sb3_dqv import DDQN, DQV, DiscretizeBox, DivergenceError, FlattenMultiDiscrete, NonFiniteError
 
@@ -107,3 +107,20 @@ def test_flatten_multi_discrete_with_starts_and_masks():
     inner.action_masks = lambda: [False, True, True, False, True]
     env = FlattenMultiDiscrete(inner)
     assert [env.action(i).tolist() for i in np.flatnonzero(env.action_masks())] == [[6, -1], [6, 1]]
+
+
+@pytest.mark.parametrize(
+    ("space", "reshape", "is_automatic"),
+    [
+        (spaces.Box(0, 255, (40, 40, 3), np.uint8), VecTransposeImage, True),
+        (spaces.Dict(image=spaces.Box(0, 255, (40, 40, 3), np.uint8)), VecTransposeImage, True),
+        (spaces.Box(-1, 1, (2,)), lambda env: VecFrameStack(env, 2), False),
+    ],
+)
+def test_reshaping_after_vec_normalize_is_refused_with_an_order_that_works(space, reshape, is_automatic):
+    policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
+    wrong = VecNormalize(DummyVecEnv([lambda: envs.Spaced(space)]), norm_obs=False)
+    with pytest.raises(ValueError, match="change their shape after VecNormalize"):
+        DQV(policy, wrong if is_automatic else reshape(wrong)).learn(110)
+    right = VecNormalize(reshape(DummyVecEnv([lambda: envs.Spaced(space)])), norm_obs=False)
+    assert DQV(policy, right).learn(110)._n_updates == 2

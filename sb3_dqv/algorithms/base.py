@@ -576,6 +576,7 @@ class ValueAlgorithm(LearnsFromLogs):
         if self.env is None:
             raise ValueError("The model has no environment to learn in. Pass env to load(), or call set_env().")
         n_steps = settings.count("total_timesteps", total_timesteps, low=0)
+        normalization.check_order(self.env)
         buffer = self._prepare_training()
         buffers.check_room(buffer, n_steps)
         self.clock = self.planned_clock(n_steps, reset_num_timesteps)

@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 from sb3_dqv import settings
 from sb3_dqv.algorithms import defaults
 from sb3_dqv.algorithms.clock import Clock
-from sb3_dqv.envs.normalization import normalized_like
+from sb3_dqv.envs.normalization import applied_to_observations, normalized_like, state_of
 from sb3_dqv.envs.placeholder import placeholder
 from sb3_dqv.policies import DQVPolicy
 from sb3_dqv.replay import FrameReplayBuffer, logs
@@ -29,8 +29,7 @@ from sb3_dqv.replay import FrameReplayBuffer, logs
 
 def _update_statistics(normalizer: VecNormalize, log: logs.Log) -> None:
     """As if the log had been played. Else an agent would learn from raw inputs, and then be given normalised ones."""
-    statistics: Any = normalizer.obs_rms if normalizer.norm_obs else {}
-    for key, rms in statistics.items() if isinstance(statistics, dict) else [(None, statistics)]:
+    for key, rms in applied_to_observations(state_of(normalizer)).items():
         rows = log.observations[key]
         for piece in np.array_split(rows, -(-rows.size // 10**7)):
             rms.update(piece.astype(np.float64))

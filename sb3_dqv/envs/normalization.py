@@ -5,6 +5,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 STATISTICS = ("obs_rms", "ret_rms")
@@ -19,6 +20,22 @@ def statistics_of(state: dict[str, Any]) -> list[Any]:
     """Each running mean and variance of a state."""
     of_observations = state.get("obs_rms", {})
     return [state["ret_rms"], *(of_observations.values() if isinstance(of_observations, dict) else [of_observations])]
+
+
+def applied_to_observations(state: dict[str, Any]) -> dict[Any, Any]:
+    """The running mean and variance of each key that is normalised. None stands for a whole observation."""
+    statistics = state["obs_rms"] if state.get("norm_obs") else {}
+    return statistics if isinstance(statistics, dict) else {None: statistics}
+
+
+def check_order(env: VecEnv) -> None:
+    """The buffer stores what the ``VecNormalize`` was given, so no wrapper above it may change an observation's shape."""
+    normalizer = unwrap_vec_normalize(env)
+    if normalizer is not None and get_obs_shape(normalizer.observation_space) != get_obs_shape(env.observation_space):
+        raise ValueError(
+            "Observations change their shape after VecNormalize. Put VecFrameStack beneath it, and for channel-last images "
+            "VecTransposeImage too: VecNormalize(VecTransposeImage(env))."
+        )
 
 
 def restore_statistics(normalizer: VecNormalize, state: dict[str, Any]) -> None:
