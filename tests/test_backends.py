@@ -240,9 +240,10 @@ class CalledDifferently(InARow):
         return -super().__call__(x)
 
 
+FOR_IMAGES = [name for name in ARCHITECTURES if name != "pooled-board"]
 ALL = {"program", "chain", "adam"}
 CASES = [
-    *((cls, IMAGES, {"architecture": name, **NARROW}, ALL) for cls in (DQV, DQVMax) for name in ARCHITECTURES),
+    *((cls, IMAGES, {"architecture": name, **NARROW}, ALL) for cls in (DQV, DQVMax) for name in FOR_IMAGES),
     *((DQVMax, space, {"architecture": "pooled-board", "layer_norm": True}, ALL) for space in BOARDS),
     *((DDQN, IMAGES, {"architecture": name, **NARROW}, ALL) for name in ("separate", "tiny", "micro", "pooled")),
     *((DQVMax, Sprite, {"architecture": name, **NARROW}, {*ALL, "background"}) for name in ("separate", "micro")),

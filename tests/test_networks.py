@@ -129,6 +129,9 @@ def test_the_pooled_network_takes_any_board(shape):
     assert model.learn(120)._n_updates == 5
 
 
-def test_the_pooled_network_refuses_what_is_no_board():
-    with pytest.raises(ValueError, match="A board is a Box of rank 2 or 3"):
-        DQV("CnnPolicy", "CartPole-v1", policy_kwargs={"architecture": "pooled-board"})
+@pytest.mark.parametrize(
+    "space", [spaces.Box(0, 1, (4,)), spaces.Box(0, 255, (4, 42, 42), np.uint8), spaces.Box(0, 1, (70, 70))]
+)
+def test_the_pooled_network_refuses_what_is_no_board(space):
+    with pytest.raises(ValueError, match="needs a board"):
+        DQV("CnnPolicy", envs.Spaced(space), policy_kwargs={"architecture": "pooled-board"})

@@ -98,8 +98,6 @@ class BoardCNN(ConvStack):
     channels: ClassVar[int] = 16
 
     def __init__(self, observation_space: spaces.Space, features_dim: int = 128, normalized_image: bool = False) -> None:
-        if not is_grid(observation_space):
-            raise ValueError(f"A board is a Box of rank 2 or 3 with sides of up to {BOARD_MAX_SIDE}, not {observation_space}.")
         shape = observation_space.shape or ()
         planes = Planes(shape)
         _, n_inputs, *sides = planes(th.empty(0, *shape)).shape
@@ -133,18 +131,10 @@ UNSHARED = ("separate", *EXTRACTORS)
 ARCHITECTURES = ("separate", "hard", *SHARED_CONVOLUTIONS, *EXTRACTORS)
 
 
-def _sides(space: spaces.Space) -> tuple[int, ...]:
-    shape = space.shape or ()
-    return Planes(shape)(th.empty(0, *shape)).shape[2:]
-
-
-def is_grid(space: spaces.Space) -> bool:
-    """True for what the networks for boards can take."""
-    return isinstance(space, spaces.Box) and len(space.shape) in (2, 3) and max(_sides(space)) <= BOARD_MAX_SIDE
-
-
 def is_board(space: spaces.Space, normalize_images: bool = True) -> bool:
     """True for a grid that Nature's network cannot take, because it is too small or not an image."""
-    return is_grid(space) and not (
-        is_image_space(space, normalized_image=not normalize_images) and min(_sides(space)) >= NATURE_MIN_SIDE
-    )
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3):
+        return False
+    sides = Planes(space.shape)(th.empty(0, *space.shape)).shape[2:]
+    fits_nature = is_image_space(space, normalized_image=not normalize_images) and min(sides) >= NATURE_MIN_SIDE
+    return not fits_nature and max(sides) <= BOARD_MAX_SIDE

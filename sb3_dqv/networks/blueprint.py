@@ -64,7 +64,12 @@ class Blueprint:
             raise ValueError(f"net_arch must be a list of layer widths, not {self.net_arch!r}.")
         self.net_arch = [settings.count("Each width in net_arch", width) for width in self.net_arch]
         self.extractor_class: Any = EXTRACTORS.get(architecture, extractor)
-        if self.extractor_class in ON_A_BOARD and architectures.is_board(self.observation_space, self.normalize_images):
+        is_board = architectures.is_board(self.observation_space, self.normalize_images)
+        if architecture == "pooled-board" and not is_board:
+            raise ValueError(
+                f"The architecture 'pooled-board' needs a board, not {self.observation_space}. For images, use 'pooled'."
+            )
+        if self.extractor_class in ON_A_BOARD and is_board:
             if architectures.SHARED_CONVOLUTIONS.get(architecture, 0) > 1:
                 raise ValueError(
                     f"The architecture {architecture!r} needs images. A board has one convolution: use 'dueling-1st'."
