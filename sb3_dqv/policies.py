@@ -86,7 +86,7 @@ class DQVPolicy(BasePolicy):
         :param target_of: The networks that have a target copy, of ``q_net`` and ``v_net``. Set by the algorithm.
         :param center_images: Subtract the mean image so far, and scale what is left to a standard deviation of 1
         :param advantage_head: Build Q's outputs from a level that all actions share and an advantage for each
-        :param layer_norm: Normalise each dense hidden layer before its activation, except inside an extractor of your own
+        :param layer_norm: Normalise each dense hidden layer before its activation, except in your own or a Dict's extractor
         """
         super().__init__(
             observation_space,

@@ -63,6 +63,12 @@ def _scaled(policy: DQVPolicy, *names: str) -> list[Any]:
     return [network for network in networks if isinstance(getattr(network, "scale", None), OutputScale)]
 
 
+def _advantage_term(rule: Rule, q: th.Tensor, batch: Batch) -> th.Tensor:
+    """What advantage learning (Bellemare et al., 2016) adds to Q's target, clipped as by Vieillard et al. (2020)."""
+    lowest = -1 if batch.unit is None else -rule.policy.q_net.scale.reward_size
+    return rule.advantage_learning * batch.advantages(q).clamp_min(lowest)
+
+
 class Learner:
     """
     Trains a policy's networks by an algorithm's rule. It holds nothing that a saved model would need.
@@ -145,11 +151,8 @@ class Learner:
             descents = []
             all_values = in_precision(backend.forward)([fit.network for fit in together], batch.states, set_mode)
             for fit, values in zip(together, all_values, strict=True):
-                if (
-                    fit.name == "q" and rule.advantage_learning
-                ):  # Bellemare et al. (2016), clipped as by Vieillard et al. (2020)
-                    lowest = -1 if unit is None else -policy.q_net.scale.reward_size
-                    targets["q"] = targets["q"] + rule.advantage_learning * batch.advantages(values.detach()).clamp_min(lowest)
+                if fit.name == "q" and rule.advantage_learning:
+                    targets["q"] = targets["q"] + _advantage_term(rule, values.detach(), batch)
                 losses = as_column(fit.loss(values, targets[fit.name], batch))
                 if losses.shape != weights.shape:
                     shapes = f"{tuple(weights.shape)}, not {tuple(losses.shape)}"
