@@ -236,8 +236,19 @@ def test_sb3s_dqn_gets_the_network_of_the_minatar_entry_and_no_arm_what_it_lacks
 
 
 def test_without_minatar_the_message_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "minatar.gym", None)
+    for name in ("minatar", "minatar.gym"):
+        monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(gym.error.DependencyNotInstalled, match="pip install minatar"):
+        DQV("CnnPolicy", "MinAtar/Freeway-v1")
+
+
+def test_a_file_that_hides_minatar_is_not_taken_for_a_missing_package(tmp_path, monkeypatch):
+    (tmp_path / "minatar.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("minatar", "minatar.gym"):
+        monkeypatch.setitem(sys.modules, name, None)  # so that they are put back
+        del sys.modules[name]
+    with pytest.raises(ImportError, match="'minatar' is not a package"):
         DQV("CnnPolicy", "MinAtar/Freeway-v1")
 
 

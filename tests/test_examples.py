@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.util
 import runpy
 import sys
 
@@ -13,6 +14,7 @@ from sb3_dqv.study.spec import read_study
 from sb3_dqv.zoo import entries
 from sb3_dqv.zoo.trials import open_storage
 
+OWN_FOLDERS = tuple(str(ROOT / name) for name in ("benchmarks", "examples", "tests"))
 N_RUNS = {
     "table1": 60,
     "fig1": 75,
@@ -39,6 +41,12 @@ def test_one_cell_of_each_study(file, tmp_path):
     cell = dataclasses.replace(cell, hyperparams=tiny, evaluation={**cell.evaluation, "final_episodes": 1})
     worker.execute(cell, tmp_path, [], 1, "cpu", ())
     assert cell.status(tmp_path) == "finished", cell.error(tmp_path)
+
+
+def test_no_script_hides_a_package_from_those_beside_it():
+    scripts = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/*.py")]
+    found = {script.stem: importlib.util.find_spec(script.stem) for script in scripts}
+    assert scripts and not [name for name, spec in found.items() if spec and not str(spec.origin).startswith(OWN_FOLDERS)]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The ids of MinAtar (Young and Tian, 2019), which its own package does not register on import."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +19,8 @@ def make(**kwargs: Any) -> gym.Env:
     try:
         from minatar.gym import BaseEnv  # loads matplotlib
     except ImportError as error:
+        if find_spec("minatar"):  # it is broken, or a minatar.py of the user's hides it
+            raise
         raise gym.error.DependencyNotInstalled("MinAtar is not installed. Install it with: pip install minatar") from error
     return BaseEnv(**kwargs)
 

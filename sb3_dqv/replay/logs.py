@@ -149,6 +149,8 @@ def open_dataset(dataset: Any) -> Any:
     try:
         import minari
     except ImportError as error:
+        if error.name != "minari":
+            raise
         raise ImportError("Minari is not installed. Install it with: pip install 'sb3-dqv[minari]'") from error
     return minari.load_dataset(dataset)
 

@@ -1,7 +1,7 @@
 """
 The table and the figure of docs/results/minatar.md, from the rows that benchmarks/record.py has kept:
 
-    python benchmarks/minatar.py
+    python benchmarks/minatar_scores.py
 """
 
 import matplotlib
