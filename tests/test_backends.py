@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from sb3_dqv import DDQN, DQV, DeepQ, DQVMax
 from sb3_dqv.learning import cpu
-from sb3_dqv.learning.cpu import adam, backend, cores, frames, steps
+from sb3_dqv.learning.cpu import adam, backend, convolutions, cores, frames, steps
 from sb3_dqv.learning.cpu.program import Program
 from sb3_dqv.learning.reference import Backend
 from sb3_dqv.networks.architectures import ARCHITECTURES
@@ -276,8 +276,9 @@ CASES = [
 def test_the_cpu_back_end_equals_the_reference(cls, space, policy_kwargs, expected, threads, loss, max_norm, ran, monkeypatch):
     th.set_num_threads(threads)
     if threads == 2:
-        for name in ("LARGE_WEIGHT", "SMALL_PRODUCT", "MANY_VALUES", "MANY_PATCH_VALUES"):
+        for name in ("LARGE_WEIGHT", "SMALL_PRODUCT", "MANY_VALUES"):
             monkeypatch.setattr(steps, name, 4000 if name == "LARGE_WEIGHT" else 100)
+        monkeypatch.setattr(convolutions, "MANY_PATCH_VALUES", 100)
     model = make(cls, space, policy_kwargs, loss=loss, max_grad_norm=max_norm)
     assert model.learner.backend.name == "cpu"
     assert_updates_agree(model, twin(model), by_learner)

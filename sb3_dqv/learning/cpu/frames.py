@@ -13,6 +13,8 @@ import numpy as np
 import torch as th
 
 from sb3_dqv.learning.cpu import steps
+from sb3_dqv.learning.cpu.convolutions import Convolution
+from sb3_dqv.learning.cpu.patches import windows
 
 MIN_IMAGES = 8
 MAX_CHANGED = 0.5  # the share of patches beyond which the plain convolution is as fast
@@ -53,8 +55,8 @@ def find_changes(pixels: np.ndarray, kernel: tuple[int, ...], stride: tuple[int,
     places = np.flatnonzero(changed)
     if not 0 < len(places) <= MAX_CHANGED * changed.size:
         return None
-    seen = steps.windows(pixels, kernel, stride)[np.unravel_index(places, changed.shape)].view(np.uint8)
-    usual = np.ascontiguousarray(steps.windows(background, kernel, stride)).view(np.uint8).reshape(changed[0].size, -1)
+    seen = windows(pixels, kernel, stride)[np.unravel_index(places, changed.shape)].view(np.uint8)
+    usual = np.ascontiguousarray(windows(background, kernel, stride)).view(np.uint8).reshape(changed[0].size, -1)
     return Changes(background, places, cv2.subtract(seen, usual.take(places % len(usual), axis=0), dtype=cv2.CV_32F))
 
 
@@ -64,11 +66,11 @@ class Analysis:
     def __init__(self) -> None:
         self._latest: tuple[Any, ...] = (None, None, None)
 
-    def of(self, images: np.ndarray, layer: steps.Convolution) -> tuple[np.ndarray, Changes | None]:
-        if len(images) < MIN_IMAGES or layer.padding != (0, 0) or images.dtype != np.uint8:
+    def of(self, images: np.ndarray, layer: Convolution) -> tuple[np.ndarray, Changes | None]:
+        if len(images) < MIN_IMAGES or layer.geometry.padding != (0, 0) or images.dtype != np.uint8:
             return interleaved(images), None
         old_images, old_shape, result = self._latest
-        shape = (layer.kernel, layer.stride)
+        shape = layer.geometry[:2]
         if shape != old_shape or not (np.array_equal(images[0], old_images[0]) and np.array_equal(images, old_images)):
             pixels = interleaved(images)
             result = pixels, find_changes(pixels, *shape)
@@ -76,7 +78,7 @@ class Analysis:
         return result
 
 
-def first_convolution(layer: steps.Convolution, analysis: Analysis, line: Callable[[], tuple[float, Any]]) -> steps.Step:
+def first_convolution(layer: Convolution, analysis: Analysis, line: Callable[[], tuple[float, Any]]) -> steps.Step:
     """
     From channel-first bytes to the outputs of a convolution of ``images · scale + shift``.
 
@@ -92,7 +94,7 @@ def first_convolution(layer: steps.Convolution, analysis: Analysis, line: Callab
         if changes is None:
             return usual, usual_back
         n_filters = usual.shape[3]
-        rows = steps.product(changes.differences, layer.filters().reshape(n_filters, -1).T * np.float32(scale))
+        rows = steps.product(changes.differences, layer.filters().T * np.float32(scale))
         rows += usual.reshape(-1, n_filters).take(changes.places % (usual.size // n_filters), axis=0)
         outputs = th.from_numpy(usual).expand(len(images), -1, -1, -1).contiguous().numpy()
         whole_row = f"V{rows.itemsize * n_filters}"

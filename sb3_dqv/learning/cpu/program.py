@@ -11,6 +11,7 @@ from torch.nn.modules import module as modules
 
 from sb3_dqv.learning.cpu import frames, steps
 from sb3_dqv.learning.cpu.chains import layers_of
+from sb3_dqv.learning.cpu.convolutions import Convolution, flat_convolution
 from sb3_dqv.networks.architectures import Planes
 from sb3_dqv.networks.centering import Centering
 from sb3_dqv.networks.heads import AdvantageHead, OutputScale
@@ -41,10 +42,10 @@ def _is_flatten(layer: Any) -> bool:
     return type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
 
 
-def _convolution(layer: Any, is_first: bool) -> steps.Convolution:
+def _convolution(layer: Any, is_first: bool) -> Convolution:
     _require(type(layer) is nn.Conv2d and layer.bias is not None and not isinstance(layer.padding, str))
     _require((layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), 1, "zeros"))
-    return steps.Convolution(layer, is_first)
+    return Convolution(layer, is_first)
 
 
 def _dense(layers: list[Any], is_first: bool) -> list[steps.Step]:
@@ -80,7 +81,7 @@ def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis) -> 
     found: list[steps.Step] = [lambda obs, _: (to_pixels(inputs(obs)), None)]
     if len(layers) > 1 and type(layers[0]) is nn.ReLU and _is_flatten(layers[1]):
         del layers[1]
-        return [*found, steps.flat_convolution(convolution)]
+        return [*found, flat_convolution(convolution)]
     return [*found, convolution]
 
 

@@ -17,7 +17,6 @@ from torch import nn
 SMALL_PRODUCT = 262_144  # multiplications. Beyond it OpenBLAS starts threads of its own, whatever the user allowed.
 MANY_VALUES = 20_000
 LARGE_WEIGHT = 500_000
-MANY_PATCH_VALUES = 2_000_000  # beyond which oneDNN, which copies no patches, makes up for its set-up
 
 # From the gradient at a step's outputs to the one at its inputs, then those of its weights. It may write into its argument.
 Back = Callable[[np.ndarray], tuple[Any, ...]]
@@ -27,7 +26,6 @@ Step = Callable[[np.ndarray, bool], tuple[np.ndarray, Any]]
 _ZERO = np.zeros((), np.float32)
 threshold_backward = th.ops.aten.threshold_backward.grad_input
 _layer_norm_backward = th.ops.aten.native_layer_norm_backward.default
-_convolution_backward = th.ops.aten.convolution_backward.default
 
 
 def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -51,18 +49,6 @@ def as_planes(pixels: np.ndarray) -> th.Tensor:
 
 def as_pixels(planes: th.Tensor) -> np.ndarray:
     return np.ascontiguousarray(planes.numpy().transpose(0, 2, 3, 1))
-
-
-def windows(pixels: np.ndarray, kernel: tuple[int, ...], stride: tuple[int, ...]) -> np.ndarray:
-    """
-    A view of what a convolution sees, of shape (batch, rows, columns, kernel rows). Each kernel row is one item, which
-    NumPy copies in one go.
-    """
-    n, height, width, channels = pixels.shape
-    column = channels * pixels.itemsize
-    shape = (n, (height - kernel[0]) // stride[0] + 1, (width - kernel[1]) // stride[1] + 1, kernel[0])
-    strides = (height * width * column, stride[0] * width * column, stride[1] * column, width * column)
-    return np.ndarray(shape, f"V{kernel[1] * column}", pixels, strides=strides)
 
 
 def affine(rows: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool) -> np.ndarray:
@@ -131,86 +117,6 @@ def layer_norm(layer: Any) -> Step:
             return tuple(gradient.numpy() for gradient in gradients)
 
         return y.numpy(), back
-
-    return step
-
-
-class Convolution:
-    """A matrix product of patches, which the weight's gradient uses again, or else oneDNN's convolution."""
-
-    def __init__(self, layer: Any, is_first: bool) -> None:
-        self.weight, self.bias = layer.weight.detach().numpy(), layer.bias.detach().numpy()
-        self.kernel, self.stride, self.padding, self.is_first = layer.kernel_size, layer.stride, layer.padding, is_first
-        self._arranged: tuple[Any, Any] = (None, None)
-
-    def filters(self) -> np.ndarray:
-        """The weight channels last. It is arranged anew only when it has changed."""
-        source, filters = self._arranged
-        if (now := self.weight.tobytes()) != source:
-            filters = np.ascontiguousarray(self.weight.transpose(0, 2, 3, 1))
-            self._arranged = now, filters
-        return filters
-
-    def patches(self, pixels: np.ndarray) -> np.ndarray:
-        """Floats of shape (batch, rows, columns, inputs of a filter)."""
-        pixels = np.ascontiguousarray(pixels.view(np.uint8) if pixels.dtype == bool else pixels, np.float32)
-        if self.padding != (0, 0):
-            (n, height, width, channels), (top, left) = pixels.shape, self.padding
-            pixels, inner = np.zeros((n, height + 2 * top, width + 2 * left, channels), pixels.dtype), pixels
-            pixels[:, top : top + height, left : left + width] = inner
-        return np.ascontiguousarray(windows(pixels, self.kernel, self.stride)).view(np.float32)
-
-    def of_weight(self, of_filters: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(of_filters.reshape(len(self.weight), *self.kernel, -1).transpose(0, 3, 1, 2))
-
-    def _by_onednn(self, g: np.ndarray, x: np.ndarray, filters: np.ndarray, wanted: list[bool]) -> list[th.Tensor]:
-        arguments = ([len(filters)], self.stride, self.padding, [1, 1], False, [0, 0], 1, wanted)
-        return _convolution_backward(as_planes(g), as_planes(x), as_planes(filters), *arguments)
-
-    def __call__(self, x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
-        filters, n_values = self.filters(), x.size * self.weight[0, 0].size // (self.stride[0] * self.stride[1])
-        rows = None
-        if n_values > MANY_PATCH_VALUES * (1 if taped and th.get_num_threads() == 1 else 0.25):
-            x = x.astype(np.float32, copy=False)
-            y = as_pixels(th.conv2d(as_planes(x), as_planes(filters), th.from_numpy(self.bias), self.stride, self.padding))
-        else:
-            patches = self.patches(x)
-            rows = patches.reshape(-1, patches.shape[3])
-            y = affine(rows, filters.reshape(len(filters), -1), self.bias, relu=False).reshape(*patches.shape[:3], -1)
-
-        def back(g: np.ndarray) -> tuple[Any, ...]:
-            of_inputs = None if self.is_first else as_pixels(self._by_onednn(g, x, filters, [True, False, False])[0])
-            if rows is None:
-                _, of_weight, of_bias = self._by_onednn(g, x, filters, [False, True, True])
-                return of_inputs, of_weight.contiguous().numpy(), of_bias.numpy()
-            g = g.reshape(len(rows), -1)
-            return of_inputs, self.of_weight(product(g.T, rows)), column_sums(g)
-
-        return y, back
-
-
-def flat_convolution(layer: Convolution) -> Step:
-    """A network's only convolution and ``nn.Flatten``. A product per image gives that order with nothing to rearrange."""
-
-    def step(pixels: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
-        if pixels.size * math.prod(layer.kernel) > MANY_PATCH_VALUES:
-            images, convolve_back = layer(pixels, taped)
-            flat, flatten_back = flatten(images, taped)
-            return flat, lambda g: convolve_back(*flatten_back(g))
-        n, filters = len(pixels), layer.filters().reshape(len(layer.bias), -1)
-        patches = layer.patches(pixels).reshape(n, -1, filters.shape[1])
-        if n == 1:
-            y = filters.dot(patches[0].T) + layer.bias[:, None]
-        else:
-            bias, stacked = th.from_numpy(layer.bias[:, None]), th.from_numpy(filters).expand(n, -1, -1)
-            y = th.baddbmm(bias, stacked, th.from_numpy(patches.swapaxes(1, 2))).numpy()
-
-        def back(g: np.ndarray) -> tuple[Any, ...]:
-            of_filters = th.bmm(th.from_numpy(g.reshape(n, len(filters), -1)), th.from_numpy(patches)).numpy()
-            of_bias = column_sums(g).reshape(len(filters), -1).sum(axis=1)
-            return None, layer.of_weight(column_sums(of_filters.reshape(n, -1))), of_bias
-
-        return y.reshape(n, -1), back
 
     return step
 
