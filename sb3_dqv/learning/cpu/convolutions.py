@@ -55,7 +55,7 @@ class Convolution:
         def back(g: np.ndarray) -> tuple[Any, ...]:
             g = g.reshape(len(rows), -1)
             of_inputs = None if self.is_first else self.geometry.back(product(g, filters), x.shape)
-            return of_inputs, self.of_weight(product(rows.T, g).T), column_sums(g)  # MKL is faster this way round
+            return of_inputs, self.of_weight(product(g.T, rows)), column_sums(g)
 
         return affine(rows, filters, self.bias, relu=False).reshape(*patches.shape[:3], -1), back
 
