@@ -128,6 +128,15 @@ def test_no_value_bias_is_given_for_the_lucky_seeds_alone(tmp_path):
     assert tables.value_bias(Results(tmp_path)).data.empty
 
 
+def test_without_a_complete_return_the_report_gives_the_cure_and_no_blank_figure(tmp_path):
+    (run,) = make_up(tmp_path, ONE_ARM, lambda run: 0).runs
+    assert cli.main(["report", str(tmp_path)]) == 0
+    assert (tmp_path / "value_estimates.png").exists() and "roll_on" not in (tmp_path / "report.html").read_text()
+    (run.folder(tmp_path) / "value_bias.csv").write_text("step,mean_max_q,mean_v,mean_return,n_states\n1000,nan,nan,nan,0\n")
+    assert cli.main(["report", str(tmp_path)]) == 0
+    assert not list(tmp_path.glob("*value*.png")) and "{value_bias: roll_on}" in (tmp_path / "report.html").read_text()
+
+
 def test_an_aggregate_over_the_users_own_tasks(tmp_path):
     text = "algos: [dqn, dqv]\nenvs: {CartPole-v1: {score_range: [0, 10]}, Acrobot-v1: }\nseeds: 2\nn_timesteps: 1000"
     scores = {("C", "dqn"): (1, 2), ("C", "dqv"): (3, 4), ("A", "dqn"): (-500, -200), ("A", "dqv"): (-300, -100)}

@@ -140,8 +140,8 @@ def _draw(results: Results, panel: Panel, x_label: str, y_label: str) -> tuple[b
         axes.xaxis.set_major_locator(MaxNLocator(6))
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 5000 else "{x:g}")
         axes.ticklabel_format(axis="y", useOffset=False)
-        if not axes.has_data():
-            axes.text(0.5, 0.5, "no data yet", transform=axes.transAxes, ha="center", color="grey")
+        if not np.isfinite(axes.dataLim.intervaly).all():
+            axes.text(0.5, 0.5, "no data", transform=axes.transAxes, ha="center", color="grey")
     lines = [Line2D([], [], color=_colour(results, arm), linewidth=2.5) for arm in results.arms]
     n_legend_columns = max(min(len(lines), 90 // (max(map(len, results.arms)) + 8)), 1)
     figure.legend(lines, results.arms, loc="outside upper center", ncols=n_legend_columns, frameon=False)
@@ -172,9 +172,11 @@ def make_plots(results: Results) -> dict[str, Plot]:
         ("curves_episodes", "By episodes", curve, partial(_learning, axis="episode"), "episodes", "score"),
         ("curves_time", "By wall time", curve + timing, partial(_learning, axis="seconds"), "seconds", "score"),
         ("poster_scores", "In the poster's form", f"Training score. {poster}", _poster_scores, "steps", "score"),
-        ("value_estimates", "Against the true return", f"{values} Means ± 1 standard deviation.", _values, "steps", "max Q"),
-        ("poster_values", "In the poster's form", f"{values} {poster}", _poster_values, "steps", "max Q"),
     ]
+    if any(result.bias["mean_max_q"].notna().any() for result in results.all):
+        means = f"{values} Means ± 1 standard deviation."
+        figures.append(("value_estimates", "Against the true return", means, _values, "steps", "max Q"))
+        figures.append(("poster_values", "In the poster's form", f"{values} {poster}", _poster_values, "steps", "max Q"))
     if any(len(result.greedy) for result in results.all):
         greedy = "Evaluations during training, played as the final ones are: mean over seeds ± 1 standard deviation."
         figures.append(("curves_greedy", "Without exploration", greedy, _greedy, "steps", "score"))

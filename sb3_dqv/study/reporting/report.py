@@ -68,7 +68,7 @@ def write_report(root: Path) -> Path:
         plots=plots,
         tables=filled,
         counts=Counter(result.status for result in results.all),
-        has_bias=any(len(result.bias) for result in results.all),
+        too_short=list(dict.fromkeys(result.run.env for result in results.all if (result.bias["n_states"] == 0).any())),
         unequal={env: names for env in results.envs if (names := results.unequal_settings(env))},
         n_cut=sum(result.outcome.n_cut for result in results.all),
         version=__version__,

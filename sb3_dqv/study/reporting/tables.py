@@ -133,7 +133,7 @@ def human_normalized(results: Results) -> Table:
     return Table("human_normalized", "Human-normalised scores", caption, pd.DataFrame(rows))
 
 
-def _pairwise(samples: dict[str, dict[str, Any]], name: str, title: str) -> Table:
+def _pairwise(samples: dict[str, dict[str, Any]], name: str, title: str, meaning: str) -> Table:
     rows = []
     for env, by_arm in samples.items():
         by_arm = {arm: np.minimum(np.asarray(sample), 1e300) for arm, sample in by_arm.items() if len(sample)}  # ∞ ties with ∞
@@ -145,13 +145,15 @@ def _pairwise(samples: dict[str, dict[str, Any]], name: str, title: str) -> Tabl
     marks = {(i, "p (Holm)"): "significant" for i, row in enumerate(rows) if row["p (Holm)"] <= ALPHA}
     caption = (
         "Two-sided Mann-Whitney U tests over seeds, with Holm's correction within each environment. Bold marks p ≤ 0.05, "
-        "which fewer than four seeds per arm cannot reach. P low and P high bound P(A > B) at 95%, uncorrected."
+        "which fewer than four seeds per arm cannot reach. "
+        f"P(A > B) is the chance that a run of A {meaning} than one of B. P low and P high bound it at 95%, uncorrected."
     )
     return Table(name, title, caption, pd.DataFrame(rows), marks)
 
 
 def score_tests(results: Results) -> Table:
-    return _pairwise({env: results.final_scores(env) for env in results.envs}, "score_tests", "Tests of the final scores")
+    samples = {env: results.final_scores(env) for env in results.envs}
+    return _pairwise(samples, "score_tests", "Tests of the final scores", "scores more")
 
 
 def steps_to_score(results: Results) -> Table:
@@ -181,7 +183,7 @@ def speed_tests(results: Results) -> Table:
         env: {arm: [run.steps_to(target) for run in runs if run.has_ended] for arm, runs in results.by_arm(env)}
         for env, target in zip(results.envs, map(results.target_score, results.envs), strict=True)
     }
-    return _pairwise(samples, "speed_tests", "Tests of the steps to reach the score")
+    return _pairwise(samples, "speed_tests", "Tests of the steps to reach the score", "needs more steps")
 
 
 def _final_bias(results: Results, env: str) -> dict[str, pd.DataFrame]:
@@ -213,7 +215,7 @@ def value_bias(results: Results) -> Table:
 
 def bias_tests(results: Results) -> Table:
     samples = {env: {arm: frame["overestimate"] for arm, frame in _final_bias(results, env).items()} for env in results.envs}
-    return _pairwise(samples, "bias_tests", "Tests of the overestimate")
+    return _pairwise(samples, "bias_tests", "Tests of the overestimate", "overestimates more")
 
 
 def _grid(name: str, title: str, caption: str, points: pd.DataFrame) -> Table:
