@@ -23,6 +23,7 @@ TUTORIALS = ("first-agent.md", "own-environment.md")  # their commands run too
 STEPS = 200
 SHORTER = {
     r"n_timesteps: \d+": f"n_timesteps: {STEPS}",
+    r"evaluation: .*": "",
     r"seeds: \d+": "seeds: 1\nevaluation: {every: 1e6, final_episodes: 2, value_bias: false}",
     r"(-m rl_zoo3\.(train|enjoy) (\\\n|.)*)": rf"\1 -n {STEPS}",
     r"--n-trials \d+": "--n-trials 1",
