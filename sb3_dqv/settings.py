@@ -5,6 +5,7 @@ import difflib
 import inspect
 import math
 import numbers
+import re
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
@@ -71,6 +72,19 @@ def unknown(kind: str, name: Any, known: Iterable[str]) -> ValueError:
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0)
     hint = f" The nearest match is {by_lower_case[nearest[0]]!r}." if nearest else ""
     return ValueError(f"Unknown {kind} {name!r}.{hint}")
+
+
+def squash(name: str) -> str:
+    """A name without case and punctuation: "Ms. Pac-Man", "ms_pacman" and "MsPacman" are one game."""
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def named(kind: str, name: str, known: Collection[str]) -> str:
+    """The known name that this spelling stands for."""
+    found = name if name in known else {squash(option): option for option in known}.get(squash(name))
+    if found is None:
+        raise unknown(kind, name, known)
+    return found
 
 
 def _train_freq(name: str, value: Any) -> TrainFreq:

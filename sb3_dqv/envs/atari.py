@@ -12,6 +12,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqv import settings
+from sb3_dqv.settings import squash
 
 FRAMES_PER_ACTION = 4
 SCREEN_SIZE = 84
@@ -21,11 +22,6 @@ ATARI_MARK = "stacks_atari_frames"  # an attribute of AtariWrapper
 GAME_KEY = "game_episode"  # in the info of an episode's end: the whole game's record, or None if the game goes on
 
 Step = tuple[np.ndarray, SupportsFloat, bool, bool, dict[str, Any]]
-
-
-def squash(name: str) -> str:
-    """A name without case and punctuation: "Ms. Pac-Man", "ms_pacman" and "MsPacman" are one game."""
-    return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
 def _is_atari_spec(spec: gym.envs.registration.EnvSpec) -> bool:

@@ -16,12 +16,6 @@ def state_of(normalizer: VecNormalize) -> dict[str, Any]:
     return {name: value for name, value in vars(normalizer).items() if name in (*STATISTICS, *SETTINGS)}
 
 
-def statistics_of(state: dict[str, Any]) -> list[Any]:
-    """Each running mean and variance of a state."""
-    of_observations = state.get("obs_rms", {})
-    return [state["ret_rms"], *(of_observations.values() if isinstance(of_observations, dict) else [of_observations])]
-
-
 def applied_to_observations(state: dict[str, Any]) -> dict[Any, Any]:
     """The running mean and variance of each key that is normalised. None stands for a whole observation."""
     statistics = state["obs_rms"] if state.get("norm_obs") else {}

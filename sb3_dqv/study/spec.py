@@ -15,7 +15,7 @@ from rl_zoo3.utils import ALGOS
 from sb3_dqv import presets, settings, zoo
 from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.documents import for_json, from_json, read_document
-from sb3_dqv.envs.atari import is_atari_name, resolve_atari, squash
+from sb3_dqv.envs.atari import is_atari_name, resolve_atari
 from sb3_dqv.study import arms, records
 from sb3_dqv.study.folder import Run, Study, import_packages
 from sb3_dqv.study.starts import choose_start, describe_start
@@ -76,10 +76,7 @@ def _named(kind: str, value: Any, resolve: Callable[[str], Any]) -> dict[Any, di
 
 
 def _algorithm(name: str) -> str:
-    known = {squash(algo): algo for algo in (*ALGORITHMS, *ALGOS)}
-    if squash(name) not in known:
-        raise settings.unknown("algorithm", name, known.values())
-    return known[squash(name)]
+    return settings.named("algorithm", name, [*ALGORITHMS, *ALGOS])
 
 
 def _environment(name: str) -> str:

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqv import presets, settings
 from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm
-from sb3_dqv.envs.atari import is_atari_name, resolve_atari, squash
+from sb3_dqv.envs.atari import is_atari_name, resolve_atari
 from sb3_dqv.envs.interface import first_chain
 from sb3_dqv.envs.wrapping import as_vec_env
 from sb3_dqv.networks.architectures import is_board
@@ -83,9 +83,7 @@ def from_preset(algo: str, env: Any, preset: str | None = None, **kwargs: Any) -
     :param kwargs: Arguments of the class and keys of an entry, such as ``n_timesteps``. They replace the entry's, as
         ``-params`` do.
     """
-    names = {squash(name): name for name in ALGORITHMS}
-    if (algo := names.get(squash(algo), algo)) not in ALGORITHMS:
-        raise settings.unknown("algorithm", algo, ALGORITHMS)
+    algo = settings.named("algorithm", algo, ALGORITHMS)
     if preset and preset not in presets.families():
         raise settings.unknown("preset", preset, presets.families())
     if "callback" in kwargs:

@@ -194,6 +194,7 @@ class DQVManager(TuningManager):
 
 def _has_sound_statistics(model: Any) -> bool:
     """A non-finite reward or observation reaches VecNormalize before it reaches us."""
-    normalizer = model.get_vec_normalize_env()
-    statistics = [] if normalizer is None else normalization.statistics_of(normalization.state_of(normalizer))
-    return all(np.isfinite(rms.var).all() for rms in statistics)
+    if (normalizer := model.get_vec_normalize_env()) is None:
+        return True
+    of_observations = normalization.applied_to_observations(normalization.state_of(normalizer)).values()
+    return all(np.isfinite(rms.var).all() for rms in (normalizer.ret_rms, *of_observations))
