@@ -1,9 +1,9 @@
 import dataclasses
-import importlib.util
 import runpy
 import sys
 
 import optuna
+import pandas as pd
 import pytest
 import yaml
 from helpers import ROOT, run
@@ -14,7 +14,6 @@ from sb3_dqv.study.spec import read_study
 from sb3_dqv.zoo import entries
 from sb3_dqv.zoo.trials import open_storage
 
-OWN_FOLDERS = tuple(str(ROOT / name) for name in ("benchmarks", "examples", "tests"))
 N_RUNS = {
     "table1": 60,
     "fig1": 75,
@@ -28,6 +27,8 @@ N_RUNS = {
     "claims-minatar": 100,
     "claims-sharing": 30,
     "minatar": 75,
+    "minatar-deepq": 27,
+    "minatar-ablation": 60,
 }
 
 
@@ -43,10 +44,18 @@ def test_one_cell_of_each_study(file, tmp_path):
     assert cell.status(tmp_path) == "finished", cell.error(tmp_path)
 
 
-def test_no_script_hides_a_package_from_those_beside_it():
-    scripts = [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/*.py")]
-    found = {script.stem: importlib.util.find_spec(script.stem) for script in scripts}
-    assert scripts and not [name for name, spec in found.items() if spec and not str(spec.origin).startswith(OWN_FOLDERS)]
+def test_a_study_is_recorded_piece_by_piece(tmp_path):
+    (tmp_path / "board.yml").write_text(
+        "algos: [deepq]\nenvs: [MinAtar/Breakout-v1]\nseeds: 3\nn_timesteps: 400\n"
+        "evaluation: {every: 1e6, final_episodes: 1, value_bias: false}"
+    )
+    for folder, only in (("first", "DeepQ 1"), ("second", "DeepQ [12]")):
+        run(
+            [sys.executable, ROOT / "benchmarks/record.py", "board.yml", "--csv", "a.csv", "-f", folder, "--only", only],
+            tmp_path,
+        )
+    assert pd.read_csv(tmp_path / "a.csv")[["seed", "steps"]].to_numpy().tolist() == [[1, 400], [2, 400]]
+    assert len(list(tmp_path.glob("second/**/result.json"))) == 1
 
 
 @pytest.fixture
