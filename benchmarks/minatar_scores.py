@@ -1,5 +1,5 @@
 """
-The table and the figure of docs/results/minatar.md, from the rows that benchmarks/record.py has kept:
+The tables and the figure of docs/results/minatar.md, from the rows that benchmarks/record.py has kept:
 
     python benchmarks/minatar_scores.py
 """
@@ -18,25 +18,43 @@ from sb3_dqv.study.reporting.figures import COLOURS, STYLE
 # DQN's training scores at 1M steps, as means of 30 seeds, from github.com/brett-daley/reg-duel-q
 PUBLISHED = pd.Series({"Asterix": 24.7, "Breakout": 16.4, "Freeway": 55.5, "Seaquest": 18.0, "SpaceInvaders": 79.6})
 MIN_SEEDS = 3  # for an interval
+ENTRY = "DQV-Max"
 
 
-def summarize(runs: pd.DataFrame) -> None:
-    """Each seed's geometric mean over the games of its score divided by DQN's, and over the seeds with a t interval."""
-    for arm, of_arm in runs.groupby("arm"):
-        scores = of_arm.pivot(index="seed", columns="game", values="last tenth").reindex(columns=PUBLISHED.index)
-        logs = np.log(scores / PUBLISHED).mean(axis=1, skipna=False).dropna()
-        print(f"\n{arm}, at most {of_arm['minutes'].max():.1f} minutes\n{scores.round(1).assign(ratio=np.exp(logs).round(2))}")
-        print(f"Over {len(logs)} whole seeds: {np.exp(logs.mean()):.2f}")
-        if len(logs) >= MIN_SEEDS:
-            print("95% interval:", np.exp(stats.ttest_1samp(logs, 0).confidence_interval()).round(2))
+def read_games(name: str) -> pd.DataFrame:
+    return read(name).assign(game=lambda runs: runs["environment"].str.extract(r"/(\w+)-"))
+
+
+def scores_of(runs: pd.DataFrame) -> pd.DataFrame:
+    """A row for each arm and seed. Its ratio is the geometric mean over the games of the score divided by DQN's."""
+    scores = runs.pivot(index=["arm", "seed"], columns="game", values="last tenth")
+    return scores.assign(ratio=np.exp(np.log(scores / PUBLISHED[scores.columns]).mean(axis=1, skipna=False)))
+
+
+def summarize(scores: pd.DataFrame) -> None:
+    """Over the seeds that have all games: mean scores, and geometric means of the ratios with 95% t intervals."""
+    print(scores.round(2).to_string())
+    whole = scores.dropna()
+    print(whole.drop(columns="ratio").groupby("arm").mean().round(1).to_string())
+    logs = dict(list(np.log(whole["ratio"]).groupby("arm")))
+    for arm, own in logs.items():
+        print(f"{arm}, {len(own)} seeds: {np.exp(own.mean()):.2f}")
+        if len(own) >= MIN_SEEDS:
+            print("  interval:", np.exp(stats.ttest_1samp(own, 0).confidence_interval()).round(2))
+            if arm != ENTRY:
+                interval = stats.ttest_ind(logs[ENTRY], own, equal_var=False).confidence_interval()
+                print(f"  {ENTRY} over it: {np.exp(logs[ENTRY].mean() - own.mean()):.2f}", np.exp(interval).round(2))
 
 
 def draw(runs: pd.DataFrame) -> None:
     figure, lines = Figure(figsize=(12, 2.9), layout="constrained"), {}
     for axes, (game, published) in zip(figure.subplots(1, len(PUBLISHED)), PUBLISHED.items(), strict=True):
-        for _, run in runs[runs["game"] == game].iterrows():
-            steps = (np.arange(N_PARTS) + 0.5) * run["steps"] / N_PARTS
-            (lines[run["arm"]],) = axes.plot(steps, run["training"], color=COLOURS[ARMS.index(run["arm"])], linewidth=1.3)
+        for arm, seeds in runs[runs["game"] == game].groupby("arm"):
+            steps, curves = (np.arange(N_PARTS) + 0.5) * seeds["steps"].iloc[0] / N_PARTS, np.stack(seeds["training"])
+            (lines[arm],) = axes.plot(steps, curves.mean(axis=0), color=COLOURS[ARMS.index(arm)])
+            axes.fill_between(
+                steps, curves.min(axis=0), curves.max(axis=0), color=lines[arm].get_color(), alpha=0.15, linewidth=0
+            )
         lines["published DQN at 1M steps"] = axes.axhline(published, color="grey", linestyle="--", linewidth=1.1)
         axes.set(title=game, xlabel="steps", ylabel="training score" if game == PUBLISHED.index[0] else None)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -46,6 +64,7 @@ def draw(runs: pd.DataFrame) -> None:
 
 if __name__ == "__main__":
     matplotlib.rcParams.update(STYLE)  # type: ignore[arg-type]
-    all_runs = read("minatar").assign(game=lambda runs: runs["environment"].str.extract(r"/(\w+)-"))
-    summarize(all_runs)
-    draw(all_runs)
+    entry, ablation, tuning = map(read_games, ("minatar", "minatar-ablation", "minatar-deepq"))
+    print(scores_of(tuning).sort_values("ratio").round(2).to_string())
+    summarize(scores_of(pd.concat([entry, ablation])))
+    draw(entry)

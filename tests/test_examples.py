@@ -27,8 +27,8 @@ N_RUNS = {
     "claims-minatar": 100,
     "claims-sharing": 30,
     "minatar": 75,
-    "minatar-deepq": 27,
-    "minatar-ablation": 60,
+    "minatar-deepq": 33,
+    "minatar-ablation": 75,
 }
 
 

@@ -1,5 +1,5 @@
 # DeepQ's own tuning, from DQV-Max's minatar entry and with as many steps as that was tuned with.
-# docs/results/minatar.md has the result. Cost: 27 runs, about 1 core-hour.
+# docs/results/minatar.md has the result. Cost: 33 runs, about 1.5 core-hours.
 title: Tuning DeepQ on MinAtar
 algos: [deepq]
 settings: dqvmax
@@ -15,4 +15,7 @@ variants:
   gamma-0.97: {gamma: 0.97}
   priorities: {prioritized_replay: true}
   3-step: {n_steps: 3}
+  # At full length: the best two of those together, and then with the next best discount and a higher rate too.
+  best-two: {n_timesteps: 1e6, prioritized_replay: true, target_update_interval: 4000}
+  best-four: {n_timesteps: 1e6, prioritized_replay: true, target_update_interval: 4000, gamma: 0.97, learning_rate: 3e-3}
 evaluation: {every: 1e7, final_episodes: 1, value_bias: false}
