@@ -36,6 +36,7 @@ WORKLOADS = {
     "pong-own-code": Workload(PONG, 320, {}, {"features_extractor_class": "own-code", "net_arch": []}),
     "enduro": Workload("EnduroNoFrameskip-v4", 400, {}, {}),  # a screen that scrolls
     "minatar": Workload(BOARD, 2000, {}, {}),
+    "minatar-entry": Workload(BOARD, 4800, {"batch_size": 64, "train_freq": 1}, {"architecture": "pooled-board"}, n_envs=16),
     "cartpole": Workload("CartPole-v1", 4000, {}, SMALL),
     "cartpole-own-activation": Workload("CartPole-v1", 4000, {}, {**SMALL, "activation_fn": "own-activation"}),
     "acrobot": Workload("Acrobot-v1", 800, {"batch_size": 128, "train_freq": 1}, {"net_arch": [256, 256]}),

@@ -15,7 +15,7 @@ variants:
   gamma-0.97: {gamma: 0.97}
   priorities: {prioritized_replay: true}
   3-step: {n_steps: 3}
-  # At full length: the best two of those together, and then with the next best discount and a higher rate too.
+  # At full length: the best two of those together, and then also with a lower discount and a higher rate.
   best-two: {n_timesteps: 1e6, prioritized_replay: true, target_update_interval: 4000}
   best-four: {n_timesteps: 1e6, prioritized_replay: true, target_update_interval: 4000, gamma: 0.97, learning_rate: 3e-3}
 evaluation: {every: 1e7, final_episodes: 1, value_bias: false}
