@@ -14,7 +14,7 @@ import torch as th
 
 from sb3_dqv.learning.cpu import steps
 from sb3_dqv.learning.cpu.convolutions import Convolution
-from sb3_dqv.learning.cpu.patches import windows
+from sb3_dqv.learning.cpu.patches import Geometry, windows
 
 MIN_IMAGES = 8
 MAX_CHANGED = 0.5  # the share of patches beyond which the plain convolution is as fast
@@ -34,9 +34,9 @@ def interleaved(images: np.ndarray) -> np.ndarray:
     return cv2.merge(list(images.reshape(n, channels, -1).swapaxes(0, 1))).reshape(n, height, width, channels)
 
 
-def find_changes(pixels: np.ndarray, kernel: tuple[int, ...], stride: tuple[int, ...]) -> Changes | None:
-    """None if too much differs."""
-    n, height, width, channels = pixels.shape
+def find_changes(pixels: np.ndarray, geometry: Geometry) -> Changes | None:
+    """For a convolution without padding. None if too much differs."""
+    (n, height, width, channels), (kernel, stride, _) = pixels.shape, geometry
     first, second, third = pixels[0], pixels[n // 2], pixels[-1]
     background = np.maximum(np.minimum(first, second), np.minimum(np.maximum(first, second), third))[None]  # their median
     if channels in (1, 2, 4):
@@ -56,7 +56,7 @@ def find_changes(pixels: np.ndarray, kernel: tuple[int, ...], stride: tuple[int,
     if not 0 < len(places) <= MAX_CHANGED * changed.size:
         return None
     seen = windows(pixels, kernel, stride)[np.unravel_index(places, changed.shape)].view(np.uint8)
-    usual = np.ascontiguousarray(windows(background, kernel, stride)).view(np.uint8).reshape(changed[0].size, -1)
+    usual = geometry.dense(background).reshape(changed[0].size, -1)
     return Changes(background, places, cv2.subtract(seen, usual.take(places % len(usual), axis=0), dtype=cv2.CV_32F))
 
 
@@ -66,15 +66,14 @@ class Analysis:
     def __init__(self) -> None:
         self._latest: tuple[Any, ...] = (None, None, None)
 
-    def of(self, images: np.ndarray, layer: Convolution) -> tuple[np.ndarray, Changes | None]:
-        if len(images) < MIN_IMAGES or layer.geometry.padding != (0, 0) or images.dtype != np.uint8:
+    def of(self, images: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, Changes | None]:
+        if len(images) < MIN_IMAGES or geometry.padding != (0, 0) or images.dtype != np.uint8:
             return interleaved(images), None
-        old_images, old_shape, result = self._latest
-        shape = layer.geometry[:2]
-        if shape != old_shape or not (np.array_equal(images[0], old_images[0]) and np.array_equal(images, old_images)):
+        old_images, old_geometry, result = self._latest
+        if geometry != old_geometry or not (np.array_equal(images[0], old_images[0]) and np.array_equal(images, old_images)):
             pixels = interleaved(images)
-            result = pixels, find_changes(pixels, *shape)
-            self._latest = images.copy(), shape, result
+            result = pixels, find_changes(pixels, geometry)
+            self._latest = images.copy(), geometry, result
         return result
 
 
@@ -86,7 +85,7 @@ def first_convolution(layer: Convolution, analysis: Analysis, line: Callable[[],
     """
 
     def step(images: np.ndarray, taped: bool) -> tuple[np.ndarray, steps.Back]:
-        (scale, shift), (pixels, changes) = line(), analysis.of(images, layer)
+        (scale, shift), (pixels, changes) = line(), analysis.of(images, layer.geometry)
         inputs = th.from_numpy(pixels if changes is None else changes.background).to(th.float32, copy=True).mul_(scale)
         if shift is not None:
             inputs += shift.permute(0, 2, 3, 1).contiguous()
