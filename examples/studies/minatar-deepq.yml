@@ -1,4 +1,4 @@
-# DeepQ's own tuning, from DQV-Max's minatar entry and with as many steps as that was tuned with.
+# DeepQ's own tuning, from DQV-Max's minatar entry and with about as many steps as that was tuned with.
 # docs/results/minatar.md has the result. Cost: 33 runs, about 1.5 core-hours.
 title: Tuning DeepQ on MinAtar
 algos: [deepq]
