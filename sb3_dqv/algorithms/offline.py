@@ -5,14 +5,11 @@ import dataclasses
 import itertools
 import math
 import time
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import VecNormalize
@@ -20,10 +17,9 @@ from tqdm.auto import tqdm
 
 from sb3_dqv import settings
 from sb3_dqv.algorithms import defaults
-from sb3_dqv.algorithms.clock import Clock
+from sb3_dqv.algorithms.updates import Updates
 from sb3_dqv.envs.normalization import applied_to_observations, normalized_like, state_of
 from sb3_dqv.envs.placeholder import placeholder
-from sb3_dqv.policies import DQVPolicy
 from sb3_dqv.replay import FrameReplayBuffer, logs
 
 
@@ -38,28 +34,8 @@ def _update_statistics(normalizer: VecNormalize, log: logs.Log) -> None:
     normalizer.ret_rms.update(np.fromiter(returns, float)[1:])
 
 
-class LearnsFromLogs(OffPolicyAlgorithm):
-    """The part of ``ValueAlgorithm`` that needs no environment. That class provides what is only declared here."""
-
-    algorithm: ClassVar[str]
-    policy: DQVPolicy
-    action_space: spaces.Discrete
-    clock: Clock
-    schedule_steps: int | None
-    target_update_interval: int
-    chosen_target_interval: int | None
-    uses_masks: bool
-
-    @abstractmethod
-    def planned_clock(self, n_steps: int, reset_num_timesteps: bool) -> Clock: ...
-    @abstractmethod
-    def _prepare_training(self) -> ReplayBuffer: ...
-    @abstractmethod
-    def _training(self) -> contextlib.AbstractContextManager[None]: ...
-    @abstractmethod
-    def _normalization(self) -> dict[str, Any] | None: ...
-    @abstractmethod
-    def _log_losses(self) -> None: ...
+class LearnsFromLogs(Updates):
+    """The part of ``ValueAlgorithm`` that needs no environment."""
 
     @classmethod
     def from_spaces(
@@ -149,10 +125,6 @@ class LearnsFromLogs(OffPolicyAlgorithm):
                 self._log_losses()
             callback.on_training_end()
         return self
-
-    def _starts_afresh(self, reset_num_timesteps: bool | None) -> bool:
-        """The rule of both ``learn`` and ``learn_offline``: by default, only a run with ``schedule_steps`` goes on."""
-        return self.schedule_steps is None if reset_num_timesteps is None else reset_num_timesteps
 
     def _store_logs(self, read: Callable[[], Iterator[logs.Log]]) -> None:
         """:param read: Gives the logs. If there are several, it is called again, so that they are never in memory together."""
