@@ -112,3 +112,11 @@ def test_no_file_is_written_that_would_act_otherwise(tmp_path):
     with pytest.raises(ValueError, match="fixes the batch size"):
         DQV("MlpPolicy", envs.Walk(), policy_kwargs={"features_extractor_class": Noisy}).export(tmp_path / "agent.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("package", ["onnx", "onnxscript"])
+def test_without_the_extra_the_message_says_what_to_install(package, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=r"pip install 'sb3-dqv\[onnx\]'"):
+        DQV("MlpPolicy", "CartPole-v1").export(tmp_path / "agent.onnx")
+    assert not list(tmp_path.iterdir())

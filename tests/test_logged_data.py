@@ -1,5 +1,7 @@
 """Putting logs into the buffer, and learning from them."""
 
+import sys
+
 import envs
 import gymnasium as gym
 import minari
@@ -299,3 +301,9 @@ def test_a_fault_in_a_late_episode_stores_nothing(make_dataset, monkeypatch):
     with pytest.raises(ValueError, match="Episode 2: Row 1 of rewards is not finite"):
         model.add_dataset(make_dataset([[1, 2], [4, 8], [16, np.nan]]))
     assert model.replay_buffer.size() == 0
+
+
+def test_without_minari_the_message_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "minari", None)
+    with pytest.raises(ImportError, match=r"pip install 'sb3-dqv\[minari\]'"):
+        DQV.from_dataset("shop/expert-v0")

@@ -16,12 +16,10 @@ def is_minatar_id(env_id: str) -> bool:
 
 
 def make(**kwargs: Any) -> gym.Env:
-    try:
-        from minatar.gym import BaseEnv  # loads matplotlib
-    except ImportError as error:
-        if find_spec("minatar"):  # it is broken, or a minatar.py of the user's hides it
-            raise
-        raise gym.error.DependencyNotInstalled("MinAtar is not installed. Install it with: pip install minatar") from error
+    if not find_spec("minatar"):
+        raise gym.error.DependencyNotInstalled("MinAtar is not installed. Install it with: pip install minatar")
+    from minatar.gym import BaseEnv  # loads matplotlib
+
     return BaseEnv(**kwargs)
 
 

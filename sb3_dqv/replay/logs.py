@@ -1,6 +1,7 @@
 """Logged transitions, from arrays or from Minari, checked against an agent's spaces."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,12 +147,10 @@ def open_dataset(dataset: Any) -> Any:
     """A Minari data set, or the local one of that id."""
     if not isinstance(dataset, str):
         return dataset
-    try:
-        import minari
-    except ImportError as error:
-        if error.name != "minari":
-            raise
-        raise ImportError("Minari is not installed. Install it with: pip install 'sb3-dqv[minari]'") from error
+    if not find_spec("minari"):
+        raise ImportError("Minari is not installed. Install it with: pip install 'sb3-dqv[minari]'")
+    import minari
+
     return minari.load_dataset(dataset)
 
 
