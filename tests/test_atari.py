@@ -31,6 +31,18 @@ def test_every_spelling_gives_four_frames_per_action(name, sticky):
     assert ale.getFloat("repeat_action_probability") == sticky
 
 
+@pytest.mark.parametrize("game", ["Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders"])
+def test_a_game_that_minatar_also_has_is_ataris_by_its_bare_name(game):
+    assert DQV("CnnPolicy", game, buffer_size=10).observation_space.shape == (4, 84, 84)
+    assert DQV("CnnPolicy", f"MinAtar/{game}-v1", buffer_size=10).observation_space.shape[:2] == (10, 10)
+
+
+@pytest.mark.parametrize(("name", "nearest"), [("ALE/Pong", "ALE/Pong-v5"), ("PongNoFrameskip", "PongNoFrameskip-v4")])
+def test_an_id_without_its_version_never_trains_on_raw_frames(name, nearest):
+    with pytest.raises(ValueError, match=f"nearest match is '{nearest}'"):
+        DQV("CnnPolicy", name)
+
+
 def test_an_unknown_game_names_the_nearest():
     with pytest.raises(ValueError, match="nearest match is 'Breakout'"):
         make_atari_env("Brekout")

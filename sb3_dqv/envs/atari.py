@@ -42,7 +42,8 @@ def _ids_by_spelling() -> dict[str, str]:
 def is_atari_name(name: str) -> bool:
     """True for an Atari id or the name of a game, unless another environment is registered under that name."""
     name = name.removeprefix("ale_py:")
-    registered = [spec for spec in gym.registry.values() if name in (spec.id, spec.name)]
+    # What gym.make(name) could mean. An environment in a namespace, like MinAtar's Breakout, does not own the bare name.
+    registered = [spec for key, spec in gym.registry.items() if name in (key, key.removesuffix(f"-v{spec.version}"))]
     return all(map(_is_atari_spec, registered)) if registered else squash(name) in _ids_by_spelling()
 
 
