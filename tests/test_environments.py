@@ -2,6 +2,7 @@
 
 import sys
 
+import cv2
 import envs
 import gymnasium as gym
 import numpy as np
@@ -15,7 +16,15 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecFrameStack, VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import (
+    DummyVecEnv,
+    SubprocVecEnv,
+    VecEnv,
+    VecFrameStack,
+    VecMonitor,
+    VecNormalize,
+    VecVideoRecorder,
+)
 
 from sb3_dqv import DQV, AtariWrapper, DeepQ, DQVMax, FlattenMultiDiscrete, ValueBiasCallback, VecActionMasks, make_atari_env
 from sb3_dqv.envs.stepping import step_owning
@@ -233,6 +242,17 @@ def test_sb3s_dqn_gets_the_network_of_the_minatar_entry_and_no_arm_what_it_lacks
     ours, theirs = ([weight.shape for weight in model.q_net.parameters()] for model in models)
     assert ours == theirs and ours[2] == (32, 32, 3, 3) and models[0].advantage_learning == 0
     assert "advantage_learning: 0.9" in describe(study)
+
+
+def test_a_video_of_minatar_shows_the_board(tmp_path):
+    env = VecVideoRecorder(make_vec_env("MinAtar/Breakout-v1"), str(tmp_path), lambda step: step == 0, video_length=3)
+    (board,) = env.reset()
+    env.step(np.array([0]))
+    env.close()
+    video = cv2.VideoCapture(str(*tmp_path.glob("*.mp4")))
+    frame = video.read()[1]
+    assert frame.shape == (320, 320, 3) and video.get(cv2.CAP_PROP_FPS) == 20
+    np.testing.assert_array_equal(frame[16::32, 16::32].max(axis=2) > 20, board.any(axis=2))
 
 
 def test_without_minatar_the_message_says_what_to_install(monkeypatch):
