@@ -2,6 +2,7 @@ import envs
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from helpers import assert_same_weights
 from stable_baselines3.common.env_util import make_vec_env
@@ -42,6 +43,27 @@ def test_an_environment_of_ones_own_gets_the_entry_that_fits_it(make_env, budget
     assert model.learn(48)._n_updates > 0
 
 
+@pytest.mark.parametrize(
+    "make_env",
+    [
+        lambda: gym.make("ALE/Pong-v5", obs_type="ram"),
+        lambda: gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 4),
+        lambda: envs.Spaced(spaces.Box(-1, 1, (5, 5))),
+    ],
+)
+def test_vectors_and_tables_reach_a_dense_network_as_they_are(make_env):
+    env = make_env()
+    model = from_preset("dqv", env)
+    assert model.observation_space == env.observation_space
+    assert not any(isinstance(layer, th.nn.Conv2d) for layer in model.policy.modules())
+
+
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
+@pytest.mark.parametrize("name", ["CartPole", "gymnasium:CartPole-v1"])
+def test_an_id_may_be_written_as_for_gym_make(name):
+    assert_same_weights(from_preset("dqv", name, seed=0), from_preset("dqv", "CartPole-v1", seed=0))
+
+
 @pytest.mark.parametrize("n_envs", [1, 3, 8])
 def test_another_number_of_environments_makes_as_many_updates(n_envs):
     model = from_preset("dqvmax", make_vec_env("Acrobot-v1", n_envs), learning_starts=0, batch_size=4).learn(96)
@@ -55,6 +77,7 @@ def test_another_number_of_environments_makes_as_many_updates(n_envs):
         (("dqv", "Pong", "cpus"), {}, "nearest match is 'cpu'"),
         (("dqv", "CartPole-v1", "cpu"), {}, "no settings for CartPole-v1"),
         (("dqv", "CartPole-v1"), {"gama": 0.9}, "nearest match is 'gamma'"),
+        (("dqv", "Pong"), {"env_kwargs": {"obs_type": "ram"}}, "gives its RAM"),
         (("dqv", envs.Walk()), {"n_envs": np.int64(2)}, "given by its id"),
     ],
 )

@@ -139,6 +139,11 @@ class AtariWrapper(gym.Wrapper):
         screen_size = settings.count("screen_size", screen_size, high=MAX_SCREEN_SIZE)
         if not isinstance(ale_env, ale_py.AtariEnv) or ale_env.continuous:
             raise ValueError(f"AtariWrapper needs an ALE environment with discrete actions, not {env}.")
+        if len(ale_env.observation_space.shape or ()) == 1:
+            raise ValueError(
+                "This Atari environment gives its RAM, and AtariWrapper would replace that with frames. "
+                "Drop obs_type='ram', or train on it with MlpPolicy and no AtariWrapper."
+            )
         if env.observation_space != ale_env.observation_space:
             raise ValueError("This Atari environment is already preprocessed. AtariWrapper must come first.")
         super().__init__(env if is_wrapped(env, Monitor) else Monitor(env))

@@ -8,11 +8,10 @@ from typing import Any
 
 import ale_py
 import gymnasium as gym
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqv import presets, settings
-from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm
+from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm, defaults
 from sb3_dqv.envs.atari import is_atari_name, resolve_atari
 from sb3_dqv.envs.interface import first_chain
 from sb3_dqv.envs.wrapping import as_vec_env
@@ -42,6 +41,14 @@ class _Builder(DQVManager):
         return arguments
 
 
+def _registered_id(name: str, env_kwargs: dict[str, Any]) -> str:
+    """``gym.make`` also takes an id without its version, and one with a module before it."""
+    if name in gym.registry:
+        return name
+    with contextlib.closing(gym.make(name, **env_kwargs)) as env:
+        return env.spec.id  # type: ignore[union-attr]
+
+
 def _is_raw(env: Any) -> bool:
     """True for a single environment whose spaces no wrapper has changed."""
     spaces = ("observation_space", "action_space")
@@ -50,15 +57,16 @@ def _is_raw(env: Any) -> bool:
 
 def _entry_for_object(env: Any, known: Any, source: object) -> dict[str, Any]:
     """The entry of its id, or else of its kind of observations. What it is wrapped in stays."""
-    if _is_raw(env) and isinstance(env.unwrapped, ale_py.AtariEnv):
+    space = getattr(env, "single_observation_space", env.observation_space)
+    if _is_raw(env) and isinstance(env.unwrapped, ale_py.AtariEnv) and len(space.shape) > 1:  # its screen, not its RAM
         return entries.find_entry(known, "Pong", source)
     innermost = next(reversed(first_chain(env)), None) if isinstance(env, VecEnv) else env.unwrapped
-    spec, space = getattr(innermost, "spec", None), getattr(env, "single_observation_space", env.observation_space)
-    family = "minatar" if is_board(space) else "atari" if is_image_space(space) else "default"
+    spec, policy = getattr(innermost, "spec", None), defaults.policy_for(space)
+    family = "default" if policy != "CnnPolicy" else "minatar" if is_board(space) else "atari"
     if (name := spec.id if spec is not None and spec.id in known and family == "default" else family) not in known:
         raise ValueError(f"There are no settings for observations like {space} in {source}: it has no entry {name}.")
     entry = {key: value for key, value in known[name].items() if key != "env_wrapper" or (name != family and _is_raw(env))}
-    return entry | ({"policy": "MultiInputPolicy"} if isinstance(space, gym.spaces.Dict) else {})
+    return entry | ({"policy": policy} if isinstance(space, gym.spaces.Dict) else {})
 
 
 def _with_equal_updates(arguments: dict[str, Any], n_planned: int, n_envs: int) -> dict[str, Any]:
@@ -77,8 +85,8 @@ def from_preset(algo: str, env: Any, preset: str | None = None, **kwargs: Any) -
 
     :param algo: The zoo's name of one of our algorithms, or of one that you have registered
     :param env: An id or an Atari game, or an environment or a vector of your own. That gets the entry of its id, or else the
-        one for its observations: ``minatar`` for boards, ``atari`` for images and ``default`` for the rest. It is not copied,
-        so ``train_freq`` is set for the entry's number of updates per step.
+        one for its observations: ``minatar`` for boards with channels, ``atari`` for images and ``default`` for the rest.
+        It is not copied, so ``train_freq`` is set for the entry's number of updates per step.
     :param preset: ``paper`` or ``cpu``. Default: the algorithm's own entries.
     :param kwargs: Arguments of the class and keys of an entry, such as ``n_timesteps``. They replace the entry's, as
         ``-params`` do.
@@ -92,7 +100,7 @@ def from_preset(algo: str, env: Any, preset: str | None = None, **kwargs: Any) -
     file = entries.config_file(algo, preset or "")
     known, source = entries.read_config(file), f"the {preset or 'default'} settings of {algo}"
     if isinstance(env, str):
-        env, needed = resolve_atari(env) if is_atari_name(env) else (gym.spec(env).id, {})
+        env, needed = resolve_atari(env) if is_atari_name(env) else (_registered_id(env, kwargs.get("env_kwargs", {})), {})
         if needed:
             kwargs["env_kwargs"] = needed | kwargs.get("env_kwargs", {})
         builder = _Builder(algo, env, str(file), entries.find_entry(known, env, source), kwargs, own.get("seed"))
