@@ -146,7 +146,7 @@ def test_any_trial_can_be_trained_again_exactly(script, tmp_path):
     first = trials(tmp_path)[0]
     assert first.params.keys() == search_spaces.MLP_SPACE.keys() - {"gamma"} and first.user_attrs["seed"] == 7
     script("train", "--algo dqvmax --env Walk-v0 --eval-freq 150 --storage tuning.log --study-name s --trial-id 0 --seed 7")
-    folder = tmp_path / "logs/dqvmax/Walk-v0_2"
+    folder = tmp_path / "logs/dqvmax/Walk-v0_1"
     assert first.params.items() <= get_saved_hyperparams(folder / "Walk-v0")[0].items()
     assert get_saved_hyperparams(folder / "Walk-v0")[0]["env_kwargs"] == {"at": {5: 1}}
     again = DQVMax.load(folder / "best_model")
@@ -169,6 +169,14 @@ def test_divergence_is_pruned_and_a_bug_is_raised(script, tmp_path):
     with pytest.raises(ValueError, match="a bug in the environment"):
         script("train", f"--algo dqv {TUNE} --n-trials 1 --env-kwargs fault:'bug' at:5")
     assert [trial.state.name for trial in trials(tmp_path)] == ["COMPLETE", "PRUNED", "FAIL"]
+
+
+def test_after_a_search_the_latest_run_is_still_the_latest_agent(script, tmp_path, capsys):
+    script("train", f"--algo dqv {WALK} -n 30")
+    script("train", f"--algo dqv {TUNE} --n-trials 1")
+    assert [folder.name for folder in tmp_path.glob("logs/dqv/Walk-v0_*")] == ["Walk-v0_1"]
+    script("enjoy", "--algo dqv --env Walk-v0 -f logs -n 20 --no-render")
+    assert "Loading logs/dqv/Walk-v0_1/Walk-v0.zip" in capsys.readouterr().out
 
 
 def test_a_model_from_python_resumes_in_the_zoo(script, tmp_path):
@@ -232,7 +240,7 @@ def test_a_trial_on_several_seeds_and_the_best_trial_as_an_entry(script, tmp_pat
     (tmp_path / "best.yml").write_text(capsys.readouterr().out)
     best = max(found, key=lambda trial: trial.value)
     script("train", f"--algo dqv --env Walk-v0 -conf best.yml --seed {best.user_attrs['seed']} --eval-freq 150")
-    assert_same_weights(DQV.load(tmp_path / "logs/dqv/Walk-v0_2/best_model"), models[2 * best.number])
+    assert_same_weights(DQV.load(tmp_path / "logs/dqv/Walk-v0_1/best_model"), models[2 * best.number])
 
 
 def test_best_names_what_is_wrong_with_a_storage(tmp_path, monkeypatch, capsys):

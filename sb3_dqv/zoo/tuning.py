@@ -5,6 +5,7 @@ import copy
 import json
 import signal
 import statistics
+import tempfile
 import threading
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,14 @@ class TuningManager(EnvManager):
         trial = trials[self.trial_id]
         print(f"Using the settings of trial {trial.number}, which ran with --seed {trial.user_attrs.get('seed')}")
         return entry_of(trial) or {**configured, **trial.params}
+
+    def setup_experiment(self) -> Any:
+        """The zoo would give a search an empty run folder, which ``enjoy`` and ``benchmark`` take for the latest run."""
+        if not self.optimize_hyperparameters:
+            return super().setup_experiment()
+        with tempfile.TemporaryDirectory() as scratch:
+            self.save_path = self.params_path = scratch
+            return super().setup_experiment()
 
     def hyperparameters_optimization(self) -> None:
         if threading.current_thread() is threading.main_thread():
