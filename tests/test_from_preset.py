@@ -74,6 +74,8 @@ def test_another_number_of_environments_makes_as_many_updates(n_envs):
     ("arguments", "kwargs", "message"),
     [
         (("dqvmx", "CartPole-v1"), {}, "nearest match is 'dqvmax'"),
+        ((DQVMax, "CartPole-v1"), {}, "must be a name"),
+        (("dqv", envs.Walk), {}, "must be an id, an environment"),
         (("dqv", "Pong", "cpus"), {}, "nearest match is 'cpu'"),
         (("dqv", "CartPole-v1", "cpu"), {}, "no settings for CartPole-v1"),
         (("dqv", "CartPole-v1"), {"gama": 0.9}, "nearest match is 'gamma'"),

@@ -91,6 +91,10 @@ def from_preset(algo: str, env: Any, preset: str | None = None, **kwargs: Any) -
     :param kwargs: Arguments of the class and keys of an entry, such as ``n_timesteps``. They replace the entry's, as
         ``-params`` do.
     """
+    if not isinstance(algo, str):
+        raise ValueError(f"algo must be a name, such as 'dqvmax', not {algo!r}.")
+    if not isinstance(env, str | gym.Env | gym.vector.VectorEnv | VecEnv):
+        raise ValueError(f"env must be an id, an environment or a vector of environments, not {env!r}.")
     algo = settings.named("algorithm", algo, ALGORITHMS)
     if preset and preset not in presets.families():
         raise settings.unknown("preset", preset, presets.families())
