@@ -6,7 +6,7 @@ import inspect
 import math
 import numbers
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,11 @@ from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFreq
 from stable_baselines3.common.utils import LinearSchedule
 
 Parser = Callable[[str, Any], Any]
+MAX_LISTED = 20  # names in one error message
 
 
 def _as_float(value: Any) -> float:
-    """NaN, which fails every range, for what is not a number. YAML reads ``1e5`` as text."""
+    """NaN, which fails every range, for what is not a number, also as text."""
     if isinstance(value, numbers.Real | str) and not isinstance(value, bool):
         with contextlib.suppress(ValueError):
             return float(value)
@@ -42,10 +43,10 @@ def real(name: str, value: Any, low: float = 0, high: float = 1) -> float:
     return number
 
 
-def number_like(example: float, text: str) -> Any:
-    """Text as a number, if it is one: a whole one where ``example`` is and it can be."""
-    number = _as_float(text)
-    return text if math.isnan(number) else int(number) if isinstance(example, int) and number.is_integer() else number
+def number_like(example: float, value: str | float) -> Any:
+    """The value as a number, if it is one: a whole one where ``example`` is and it can be."""
+    number = _as_float(value)
+    return value if math.isnan(number) else int(number) if isinstance(example, int) and number.is_integer() else number
 
 
 def rate(name: str, value: Any) -> float | Schedule:
@@ -67,10 +68,11 @@ def choice(name: str, value: Any, options: Iterable[Any]) -> Any:
 
 
 def unknown(kind: str, name: Any, known: Iterable[str]) -> ValueError:
-    """The error for a misspelt name, with the nearest known one."""
+    """The error for a misspelt name, with the nearest known one, or else with all if they are few."""
     by_lower_case = {option.lower(): option for option in known}
-    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0)
-    hint = f" The nearest match is {by_lower_case[nearest[0]]!r}." if nearest else ""
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.5)
+    listed = f" Known are: {', '.join(sorted(by_lower_case.values()))}." if 0 < len(by_lower_case) <= MAX_LISTED else ""
+    hint = f" The nearest match is {by_lower_case[nearest[0]]!r}." if nearest else listed
     return ValueError(f"Unknown {kind} {name!r}.{hint}")
 
 
@@ -134,6 +136,16 @@ PARSERS: dict[str, Parser] = {
     "stats_window_size": count,
     "seed": _optional(partial(count, low=0, high=2**32 - 1)),
 }
+
+
+def refuse_text(given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    """Text for a switch would count as True, and text for a class would fail far from here."""
+    for name, value in given.items():
+        if isinstance(value, str) and isinstance(known.get(name), bool):
+            raise ValueError(f"{name} must be True or False, not the text {value!r}.")
+        if isinstance(value, str) and name.endswith(("_class", "_fn")):
+            example = '`policy_kwargs: "dict(activation_fn=nn.Tanh)"`'
+            raise ValueError(f"{name} must be a class, not the text {value!r}. In YAML, write Python, as in {example}.")
 
 
 def displaced_by(given: Collection[str], v_rate_is_ours: bool) -> set[str]:

@@ -31,6 +31,12 @@ def test_out_of_range_arguments_are_refused_by_name(name, value, tmp_path):
         DQV.load(tmp_path / "model", batchsize=3)
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "normalize_images", "rescale_inputs", "activation_fn", "optimizer_class"])
+def test_text_is_no_switch_and_no_class(name):
+    with pytest.raises(ValueError, match=f"{name} must be .* not the text 'false'"):
+        DQV("MlpPolicy", envs.Walk(), policy_kwargs={name: "false"})
+
+
 def test_ddqn_has_no_v_rate():
     with pytest.raises(ValueError, match="DDQN has no V"):
         DDQN("MlpPolicy", envs.Walk(), v_learning_rate=1e-3)

@@ -47,6 +47,15 @@ def test_a_file_as_people_type_and_save_it(read):
         ("learning_starts: 200", "policy_kwargs: {rescale_inputs: true}", "dqn has no policy argument 'rescale_inputs'"),
         ("learning_starts: 200", "env_wrapper: no.Such", "wrappers"),
         ("learning_starts: 200", "policy: MLP", "nearest match is 'MlpPolicy'"),
+        ("learning_starts: 200", "net_arch: [8]", "net_arch is an argument of the policy"),
+        ("learning_starts: 200", "seed: 3", "the command or the study sets it"),
+        ("learning_starts: 200", "xyz: 3", r"Unknown hyperparameter 'xyz'\.$"),
+        ("seeds: 15", "xyz: 3", "Known are: algos, envs, "),
+        ("seeds: 15", "gamma: 0.9", "Put it under `hyperparams`"),
+        ("learning_starts: 200", "policy_kwargs: {he_init: 'false'}", "he_init must be True or False"),
+        ("learning_starts: 200", "policy_kwargs: {activation_fn: nn.Tanh}", "activation_fn must be a class"),
+        ("50000", "50.000", r"may mean 50 or 50000 \(line 4\)"),
+        ("seeds: 15", "grid: {buffer_size: [500, 1.000]}", "may mean 1 or 1000"),
         ("15", "1e9", "5,000,000,000 runs"),
         ("15", "[1, 1]", "different seeds"),
         ("seeds: 15", "grid: {gamma: [0.9, 0.90]}", "a value twice"),
@@ -119,6 +128,19 @@ def test_what_the_user_wrote_reaches_the_environment_and_the_folder(read, tmp_pa
     assert [run.variant for run in study.runs] == ["1.1", "1.10", "no"]
     assert study.runs[0].hyperparams["env_kwargs"] == {"prizes": {5: 10.0}, "size": 2}
     assert study.claim(tmp_path) == Study.open(tmp_path) == study
+
+
+def test_numbers_and_none_are_read_as_in_python_at_any_depth(read):
+    study = read("""
+        algos: {dqv: {max_grad_norm: None, gamma: 1.000}, ppo: {n_epochs: 1e1, target_kl: 1e-2}}
+        envs: {CartPole-v1: {env_kwargs: {a: [1e-1, -2.5E3, 1_0e2], b: None, c: "1e-1", d: "None", e: 1e, f: Nonesuch}}}
+        variants: {None: , 1e-3: }
+    """)
+    ours, ppo = (run.hyperparams for run in study.runs[:2])
+    assert ours["env_kwargs"] == {"a": [0.1, -2500, 1000], "b": None, "c": "1e-1", "d": "None", "e": "1e", "f": "Nonesuch"}
+    assert repr((ours["max_grad_norm"], ours["gamma"], ppo["n_epochs"], ppo["target_kl"])) == "(inf, 1.0, 10, 0.01)"
+    assert [run.variant for run in study.runs[::2]] == ["None", "1e-3"]
+    assert read(SMALLEST + "preset: None") == read(SMALLEST + "preset: none") != read(SMALLEST)
 
 
 @pytest.mark.parametrize("algo", ["dqn", "dqv"])

@@ -207,6 +207,7 @@ class Model(OffPolicyAlgorithm):
         if self.chosen_policy_kwargs is None:  # a new model
             if self.env is not None:
                 wrapping.refuse_second_stack(self.env)
+            settings.refuse_text(self.policy_kwargs, settings.arguments_of(DQVPolicy))
             self.chosen_policy_kwargs = defaults.policy_kwargs(
                 self.policy_class, self.policy_kwargs, self.observation_space, self.env
             )

@@ -58,6 +58,11 @@ def resolve_atari(name: str) -> tuple[str, dict[str, Any]]:
     return ids[squash(name)], {} if re.search(r"v\d$", squash(name)) else {"repeat_action_probability": 0.0}
 
 
+def shows_its_screen(env: gym.Env) -> bool:
+    """True for an Atari game whose observations are not its RAM."""
+    return isinstance(env.unwrapped, ale_py.AtariEnv) and len(env.unwrapped.observation_space.shape or ()) > 1
+
+
 class _Emulator(gym.Wrapper):
     """
     Drives ALE directly: no-op starts, four frames per action, and a stack of small grey screens.
@@ -139,7 +144,7 @@ class AtariWrapper(gym.Wrapper):
         screen_size = settings.count("screen_size", screen_size, high=MAX_SCREEN_SIZE)
         if not isinstance(ale_env, ale_py.AtariEnv) or ale_env.continuous:
             raise ValueError(f"AtariWrapper needs an ALE environment with discrete actions, not {env}.")
-        if len(ale_env.observation_space.shape or ()) == 1:
+        if not shows_its_screen(ale_env):
             raise ValueError(
                 "This Atari environment gives its RAM, and AtariWrapper would replace that with frames. "
                 "Drop obs_type='ram', or train on it with MlpPolicy and no AtariWrapper."

@@ -14,6 +14,7 @@ from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm, defaults
 from sb3_dqv.envs.minatar import is_minatar_id
 from sb3_dqv.networks.architectures import ARCHITECTURES, UNSHARED
 from sb3_dqv.networks.blueprint import ONLY_OURS
+from sb3_dqv.policies import DQVPolicy
 from sb3_dqv.zoo.entries import ENV_KEYS, clean_entry, config_file, find_entry, known_keys, read_config
 
 NO_PRESET = "none"  # start from the defaults of the classes
@@ -178,6 +179,8 @@ def make_entry(algo: str, env: str, preset: str, start: Start, layers: list[dict
         get_wrapper_class(entry), get_wrapper_class(entry, "vec_env_wrapper"), get_callback_list(entry)
     except Exception as error:
         raise ValueError(f"Cannot read the policy_kwargs, wrappers or callbacks of {algo} on {env}: {error!r}") from error
+    if ours or dqn_like:
+        settings.refuse_text(policy_kwargs, settings.arguments_of(DQVPolicy))
     for name in ONLY_OURS:
         if policy_kwargs.get(name) and not ours:
             raise ValueError(f"{algo} has no policy argument {name!r}. Set it under the algorithms that do, in `algos`.")

@@ -14,11 +14,12 @@ from rl_zoo3.utils import ALGOS
 
 from sb3_dqv import presets, settings, zoo
 from sb3_dqv.algorithms import ALGORITHMS
-from sb3_dqv.documents import for_json, from_json, read_document
+from sb3_dqv.documents import Loader, for_json, from_json, read_document
 from sb3_dqv.envs.atari import is_atari_name, resolve_atari
 from sb3_dqv.study import arms, records
 from sb3_dqv.study.folder import Run, Study, import_packages
 from sb3_dqv.study.starts import choose_start, describe_start
+from sb3_dqv.zoo.entries import known_keys
 
 MAX_RUNS = 10_000
 KEYS = (
@@ -29,15 +30,15 @@ EVALUATION_KEYS = ("every", "episodes", "final_episodes", "max_steps", "value_bi
 FIRST_TUNING_SEED = 1000
 
 
-class _Loader(yaml.SafeLoader):
-    """A date, and the name of a variant, stay as they were written: 1.10 is not 1.1."""
+class _Loader(Loader):
+    """Dates and names stay as they were written: the variant 1.10 is not 1.1, and the preset None is one."""
 
     def construct_document(self, node: Any) -> Any:
-        for key, variants in node.value if isinstance(node, yaml.MappingNode) else ():
-            if str(key.value).strip().lower() == "variants":
-                for item in variants.value if isinstance(variants, yaml.SequenceNode) else [variants]:
+        for key, section in node.value if isinstance(node, yaml.MappingNode) else ():
+            if str(key.value).strip().lower() in ("variants", "preset", "title"):
+                for item in section.value if isinstance(section, yaml.SequenceNode) else [section]:
                     for name in [name for name, _ in item.value] if isinstance(item, yaml.MappingNode) else [item]:
-                        if isinstance(name, yaml.ScalarNode) and name.tag.endswith(("int", "float", "bool")):
+                        if name.tag.endswith(("int", "float", "bool")) or name.value == "None":
                             name.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_document(node)
 
@@ -52,6 +53,8 @@ def _section(name: str, value: Any, keys: Iterable[str] | None = None) -> dict[s
     section = {str(key).strip().lower(): entry for key, entry in (value or {}).items()}
     for key in section:
         if keys is not None and key not in keys:
+            if key in known_keys("dqv"):
+                raise ValueError(f"{key} is a hyperparameter. Put it under `hyperparams`.")
             raise settings.unknown("key", key, keys)
     return section
 

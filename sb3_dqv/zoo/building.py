@@ -6,13 +6,12 @@ import io
 from fractions import Fraction
 from typing import Any
 
-import ale_py
 import gymnasium as gym
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_dqv import presets, settings
 from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm, defaults
-from sb3_dqv.envs.atari import is_atari_name, resolve_atari
+from sb3_dqv.envs.atari import is_atari_name, resolve_atari, shows_its_screen
 from sb3_dqv.envs.interface import first_chain
 from sb3_dqv.envs.wrapping import as_vec_env
 from sb3_dqv.networks.architectures import is_board
@@ -58,7 +57,7 @@ def _is_raw(env: Any) -> bool:
 def _entry_for_object(env: Any, known: Any, source: object) -> dict[str, Any]:
     """The entry of its id, or else of its kind of observations. What it is wrapped in stays."""
     space = getattr(env, "single_observation_space", env.observation_space)
-    if _is_raw(env) and isinstance(env.unwrapped, ale_py.AtariEnv) and len(space.shape) > 1:  # its screen, not its RAM
+    if _is_raw(env) and shows_its_screen(env):
         return entries.find_entry(known, "Pong", source)
     innermost = next(reversed(first_chain(env)), None) if isinstance(env, VecEnv) else env.unwrapped
     spec, policy = getattr(innermost, "spec", None), defaults.policy_for(space)

@@ -13,6 +13,7 @@ from sb3_dqv.algorithms import ALGORITHMS
 from sb3_dqv.documents import read_document
 from sb3_dqv.envs.atari import is_atari_name
 from sb3_dqv.envs.minatar import is_minatar_id
+from sb3_dqv.policies import DQVPolicy
 
 ENV_KEYS = ("env_wrapper", "vec_env_wrapper", "frame_stack", "normalize", "env_kwargs", "monitor_kwargs")
 ZOO_KEYS = (*ENV_KEYS, "n_envs", "n_timesteps", "callback")
@@ -64,19 +65,27 @@ def known_keys(algo: str) -> dict[str, Any]:
     return {name: default for name, default in keys.items() if name not in SET_BY_THE_ZOO}
 
 
+def _misplaced(name: str) -> ValueError | None:
+    if name in SET_BY_THE_ZOO:
+        return ValueError(f"{name} cannot be set among the hyperparameters: the command or the study sets it.")
+    if name in settings.arguments_of(DQVPolicy):
+        return ValueError(f"{name} is an argument of the policy. Put it under `policy_kwargs`.")
+    return None
+
+
 def clean_entry(entry: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
-    """Refuse unknown keys and values out of range, and turn numbers that YAML read as text into numbers."""
+    """Refuse unknown keys and values out of range, and give each number the type of its setting."""
     parsers = {**settings.PARSERS, **dict.fromkeys(("n_timesteps", "n_envs", "frame_stack"), settings.count)}
     cleaned = dict(entry)
     for name, value in entry.items():
         if name not in known:
-            raise settings.unknown("hyperparameter", name, known)
+            raise _misplaced(name) or settings.unknown("hyperparameter", name, known)
         if name in parsers and (value is not None or known[name] is not None):
             parsed = parsers[name](name, value)
             if name == "train_freq":  # config.yml is to hold plain values, so these keep their written form
                 cleaned[name] = parsed.frequency if parsed.unit.value == "step" else [parsed.frequency, "episode"]
             elif not callable(parsed):
                 cleaned[name] = parsed
-        elif isinstance(value, str) and type(known[name]) in (int, float):  # a setting of the user's own algorithm
+        elif isinstance(value, str | float) and type(known[name]) in (int, float):  # a setting of the user's own algorithm
             cleaned[name] = settings.number_like(known[name], value)
     return cleaned
