@@ -53,6 +53,31 @@ def test_values_reach_the_exact_solution_in_the_users_unit(factor, tmp_path):
     np.testing.assert_allclose(model.state_values(STATES) / factor, v, atol=0.025)
 
 
+class Faint(gym.Env):
+    """Pays 1 for naming the state, but at first only a trace, as a bell-shaped reward does far from its goal."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def __init__(self, trace):
+        self.trace, self.n_steps = trace, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = int(self.np_random.integers(2))
+        return self.state, {}
+
+    def step(self, action):
+        self.n_steps += 1
+        return self.state, float(action == self.state) if self.n_steps > 200 else self.trace, True, False, {}
+
+
+@pytest.mark.parametrize(("trace", "prioritized"), [(1e-21, False), (1e-30, False), (1e-8, True)])
+def test_first_rewards_that_are_next_to_nothing_do_no_lasting_harm(trace, prioritized):
+    kwargs = {"learning_starts": 32, "train_freq": 2, "batch_size": 32, "buffer_size": 300, "loss": "huber", "seed": 0}
+    model = DQVMax("MlpPolicy", Faint(trace), prioritized_replay=prioritized, **kwargs).learn(1200)
+    np.testing.assert_allclose(model.q_values(np.arange(2)), np.eye(2), atol=0.05)
+
+
 @pytest.mark.parametrize("advantage_head", [False, True])
 def test_a_new_unit_changes_no_value(advantage_head):
     network = DQV("MlpPolicy", envs.Walk(), device="cpu", policy_kwargs={"advantage_head": advantage_head}).q_net

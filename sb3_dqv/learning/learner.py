@@ -165,7 +165,7 @@ class Learner:
             backend.descend(descents, weights, rule.max_grad_norm)
 
         q_values = self._unread["q"][-1][1]
-        return lambda: (targets["q"] - q_values).gather(1, batch.actions) / (1 if unit is None else unit)
+        return lambda: units.for_priorities((targets["q"] - q_values).gather(1, batch.actions), unit)
 
     def shares_weights(self, policy: DQVPolicy) -> bool:
         """True if the optimisers of Q and V have a weight in common."""

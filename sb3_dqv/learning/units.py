@@ -13,11 +13,17 @@ from sb3_dqv.networks.value import ValueNetwork
 
 UPDATES_PER_FIT = 25
 SHARE = 0.05  # of each fit in the running statistics
+MIN_UNIT = 2.0**-50  # a loss is divided by its square, which must leave room in float32 for far larger rewards
+MAX_ERROR = 100  # in units. A larger one says that the unit lags, and would stay the highest priority for good.
 
 
 def _reward_size(rewards: th.Tensor, otherwise: th.Tensor) -> th.Tensor:
     count = rewards.count_nonzero()
-    return th.where(count > 0, (rewards.square().sum() / count).sqrt(), otherwise)
+    return th.where(count > 0, (rewards.square().sum() / count).sqrt().clamp_min(MIN_UNIT), otherwise)
+
+
+def for_priorities(errors: th.Tensor, unit: th.Tensor | None) -> th.Tensor:
+    return errors if unit is None else (errors / unit).clamp(-MAX_ERROR, MAX_ERROR)
 
 
 def start(networks: Iterable[ValueNetwork], rewards: th.Tensor) -> None:
