@@ -107,6 +107,17 @@ def test_discretize_box_includes_both_ends():
             DiscretizeBox(envs.Spaced(VECTORS, space), bins)
 
 
+@pytest.mark.parametrize("illegal", [-np.inf, -1e9, -1, np.nan])
+def test_a_mask_for_logits_is_not_read_inverted(illegal):
+    env = envs.Walk()
+    env.action_masks = lambda: [0, illegal, 0]
+    with pytest.raises(ValueError, match="must hold True or 1 for a legal action"):
+        DQV("MlpPolicy", env).learn(1)
+    env.action_space = spaces.MultiDiscrete([3])
+    with pytest.raises(ValueError, match="must hold True or 1 for a legal action"):
+        FlattenMultiDiscrete(env).action_masks()
+
+
 def test_flatten_multi_discrete_with_starts_and_masks():
     inner = envs.Spaced(VECTORS, spaces.MultiDiscrete([2, 3], start=[5, -1]))
     assert not FlattenMultiDiscrete(inner).has_wrapper_attr("action_masks")

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from sb3_dqv.envs.masks import INFO_KEY, METHOD
+from sb3_dqv.envs.masks import INFO_KEY, METHOD, as_booleans
 
 # Q has one output per action, so this is far beyond anything that can be learnt.
 MAX_ACTIONS = 1_000_000
@@ -86,7 +86,7 @@ class FlattenMultiDiscrete(gym.ActionWrapper):
 
     def _join(self, masks: Any) -> np.ndarray:
         """Masks list those of all entries one after another. A combination is legal if each entry is."""
-        flat = np.hstack([np.ravel(part) for part in masks]).astype(bool)
+        flat = as_booleans(np.hstack([np.ravel(part) for part in masks]))
         return functools.reduce(np.logical_and.outer, np.split(flat, np.cumsum(self._counts)[:-1])).ravel()
 
     def _joint_masks(self) -> np.ndarray:

@@ -19,9 +19,17 @@ KINDS = ("info", "method")
 METHOD_IS_HIDDEN = "hides_action_masks"
 
 
+def as_booleans(masks: Any) -> np.ndarray:
+    """A copy. A mask that is meant to be added to logits, with 0 for a legal action, would come out inverted."""
+    given = np.asarray(masks)
+    if given.dtype.kind in "if" and not given.min(initial=0) >= 0:
+        raise ValueError(f"An action mask must hold True or 1 for a legal action, and else False or 0, not {given.min()}.")
+    return given.astype(bool)
+
+
 def check_masks(masks: Any, n_states: int, n_actions: int, when: str = "") -> np.ndarray:
     """Return masks as booleans of shape (n_states, n_actions), with a legal action in every row."""
-    masks = np.array(masks, dtype=bool)
+    masks = as_booleans(masks)
     if masks.shape[-1:] != (n_actions,) or masks.size not in (n_actions, n_states * n_actions):
         raise ValueError(f"action_masks must have shape ({n_actions},) or ({n_states}, {n_actions}), not {masks.shape}.")
     masks = np.broadcast_to(masks.reshape(-1, n_actions), (n_states, n_actions))
