@@ -142,8 +142,9 @@ class DQVPolicy(BasePolicy):
     def drop_layer_norm(self) -> None:
         """Take the normalisation out of all networks, so that they fit weights that were trained without it."""
         self.layer_norm = self.blueprint.layer_norm = False
-        for network in self.children():
-            network.head = nn.Sequential(*(layer for layer in network.head if type(layer) is not nn.LayerNorm))  # type: ignore[union-attr]
+        for layers in [module for module in self.modules() if isinstance(module, nn.Sequential)]:
+            for index in reversed([index for index, layer in enumerate(layers) if type(layer) is nn.LayerNorm]):
+                del layers[index]
         self._make_optimizers(self.optimizer.param_groups[0]["lr"])
 
     def _make_optimizers(self, learning_rate: float) -> None:

@@ -86,3 +86,8 @@ def test_another_number_of_environments_makes_as_many_updates(n_envs):
 def test_mistakes_are_named(arguments, kwargs, message):
     with pytest.raises(ValueError, match=message):
         from_preset(*arguments, **kwargs)
+
+
+def test_the_published_dqns_entry_builds_its_network():
+    network = from_preset("deepq", "MinAtar/Breakout-v1").q_net
+    assert sum(weight.numel() for weight in network.parameters()) == (4 * 9 * 16 + 16) + (1024 * 128 + 128) + 129 * 3

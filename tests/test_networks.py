@@ -107,13 +107,13 @@ def test_parameter_vectors():
     ],
 )
 def test_what_q_and_v_share_on_a_board(architecture, n_weights):
-    model = DQV("CnnPolicy", "MinAtar/Breakout-v1", policy_kwargs={"architecture": architecture})
+    model = DQV("CnnPolicy", "MinAtar/Breakout-v1", policy_kwargs={"architecture": architecture, "layer_norm": False})
     assert sum(weight.numel() for weight in {*model.q_net.parameters(), *model.v_net.parameters()}) == n_weights
 
 
 @pytest.mark.parametrize("architecture", ["separate", "hard", "dueling-1st", "pooled-board"])
-def test_layer_norm_covers_the_dense_layer_after_the_convolutions(architecture):
-    model = DQV("CnnPolicy", "MinAtar/Breakout-v1", policy_kwargs={"architecture": architecture, "layer_norm": True})
+def test_layer_norm_covers_a_boards_dense_layer_by_default(architecture):
+    model = DQV("CnnPolicy", "MinAtar/Breakout-v1", policy_kwargs={"architecture": architecture})
     obs = model.env.reset()
     before = model.q_values(obs), model.state_values(obs)
     with th.no_grad():
@@ -121,6 +121,19 @@ def test_layer_norm_covers_the_dense_layer_after_the_convolutions(architecture):
             layer.weight *= 10
             layer.bias *= 10
     np.testing.assert_allclose(np.append(model.q_values(obs), model.state_values(obs)), np.append(*before), atol=2e-3)
+
+
+@pytest.mark.parametrize("architecture", ["separate", "hard"])
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_a_board_model_takes_weights_with_or_without_layer_norm(layer_norm, architecture, tmp_path):
+    env, network = envs.Spaced(spaces.Box(0, 1, (5, 5, 2))), {"architecture": architecture}
+    giver = DQV("CnnPolicy", env, policy_kwargs={**network, "layer_norm": layer_norm}).learn(120)
+    taker, obs = DQV("CnnPolicy", env, policy_kwargs=network).learn(120), env.observation_space.sample()
+    taker.set_parameters(giver.get_parameters())
+    taker.save(tmp_path / "model")
+    for model in (taker, DQV.load(tmp_path / "model")):
+        assert model.policy.layer_norm == layer_norm
+        np.testing.assert_allclose(model.q_values(obs), giver.q_values(obs), atol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 7), (2, 8, 8), (19, 19, 3)])

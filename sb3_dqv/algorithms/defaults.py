@@ -18,10 +18,10 @@ FOR_CNN = {"he_init": True, "center_images": True}
 FOR_VECTORS = {"learning_rate": 1e-3, "target_update_interval": 250, "batch_size": 64}
 FOR_BOARDS = {**FOR_VECTORS, "batch_size": 128}
 FOR_BOARD_CNN = {"he_init": True}
-FOR_MLP = {"layer_norm": True}
+FOR_DENSE_LAYERS = {"layer_norm": True}
 OFFLINE_FINAL_FRACTION = 0.05  # at a constant rate, the policy that a fixed log gives swings from update to update
 OFFLINE_COPIES_PER_COPY = 5  # a value travels one step per target copy, and online only every fourth step has an update
-POLICY_ARGUMENTS = (*FOR_CNN, *FOR_MLP)
+POLICY_ARGUMENTS = (*FOR_CNN, *FOR_DENSE_LAYERS)
 
 
 def hyperparameters(space: spaces.Space, env: VecEnv | None) -> dict[str, Any]:
@@ -41,13 +41,15 @@ def policy_kwargs(policy_class: type, given: dict[str, Any], space: spaces.Space
     chosen: dict[str, Any] = {}
     # A network of the user's own may be pretrained, or expect its inputs as SB3 gives them.
     is_stock_cnn = policy_class is CnnPolicy and given.get("features_extractor_class") in (None, NatureCNN)
+    is_board_cnn = is_stock_cnn and is_board(space, given.get("normalize_images", True))
     if is_stock_cnn and given.get("normalize_images", True) and is_image_space(space):
         chosen.update(FOR_CNN)
-    elif is_stock_cnn and is_board(space, given.get("normalize_images", True)):
+    elif is_board_cnn:
         chosen.update(FOR_BOARD_CNN)
     shapes_layers = given.keys() & {"net_arch", "activation_fn", "features_extractor_class"}
-    if policy_class in (MlpPolicy, MultiInputPolicy) and not shapes_layers and not has_images(space):
-        chosen.update(FOR_MLP)
+    is_mlp = policy_class in (MlpPolicy, MultiInputPolicy)
+    if (is_mlp or is_board_cnn) and not shapes_layers and not has_images(space):
+        chosen.update(FOR_DENSE_LAYERS)
     chosen = {name: value for name, value in chosen.items() if name not in given}
     normalizer = None if env is None else unwrap_vec_normalize(env)
     if given.get("rescale_inputs") and normalizer is not None and normalizer.norm_obs:
@@ -58,5 +60,7 @@ def policy_kwargs(policy_class: type, given: dict[str, Any], space: spaces.Space
 
 
 def lack_layer_norm(weights: dict[str, Any]) -> bool:
-    """True for a policy's weights, ours or those of SB3's DQN, in which Q's second dense layer follows an activation."""
-    return any(f"q_net.{head}.2.weight" in weights for head in ("head", "q_net"))
+    """True for a policy's weights, ours or those of SB3's DQN, in which an activation follows Q's first dense layer."""
+    places = [f"q_net.{layers}" for layers in ("head", "q_net", "features_extractor.linear")]
+    has_hidden_layer = any(f"{place}.{index}.weight" in weights for place, index in zip(places, (2, 2, 0), strict=True))
+    return has_hidden_layer and not any(f"{place}.1.weight" in weights for place in places)

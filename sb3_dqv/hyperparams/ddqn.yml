@@ -21,7 +21,7 @@ atari:
 # The settings of the DQN in github.com/brett-daley/reg-duel-q. They have not been tuned or scored here.
 minatar:
   policy: CnnPolicy
-  policy_kwargs: "dict(he_init=False, optimizer_kwargs=dict(eps=3.125e-4))"
+  policy_kwargs: "dict(he_init=False, layer_norm=False, optimizer_kwargs=dict(eps=3.125e-4))"
   n_timesteps: 1000000
   learning_rate: 2.5e-4
   batch_size: 32
