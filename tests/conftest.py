@@ -14,6 +14,9 @@ from sb3_dqv import DDQN, DQV, DeepQ, DQVMax
 
 pytest.register_assert_rewrite("helpers")
 
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # under nohup. Subprocesses would inherit that, but not a handler.
+    signal.signal(signal.SIGHUP, lambda *_: None)
+
 
 @pytest.fixture(params=[DQV, DQVMax, DDQN, DeepQ], ids=lambda cls: cls.__name__)
 def algorithm(request):
