@@ -1,5 +1,5 @@
 # DQV-Max's minatar entry, with one ingredient at a time put back to the published DQN's. The whole entry is in minatar.yml.
-# docs/results/minatar.md says how much of it has been run. Cost: 75 runs, about 8 core-hours.
+# docs/results/minatar.md has the result. Cost: 75 runs, about 8 core-hours.
 title: What each ingredient of the minatar entry is worth
 algos: [dqvmax, deepq]
 envs: [MinAtar/Asterix-v1, MinAtar/Breakout-v1, MinAtar/Freeway-v1, MinAtar/Seaquest-v1, MinAtar/SpaceInvaders-v1]
