@@ -10,6 +10,7 @@ from gymnasium import spaces
 from helpers import Noisy, assert_same_weights
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 from torch.nn import functional as F
 
@@ -194,7 +195,6 @@ def ran(monkeypatch):
 
     assert cpu.fits_this_torch()
     spy(Program, "unwind", "program")
-    spy(backend, "TwinPass", "twins")
     spy(adam, "step", "adam")
     spy(cores.Helper, "both", "helper")
     spy(frames, "find_changes", "background")
@@ -283,10 +283,7 @@ def test_the_cpu_back_end_equals_the_reference(cls, space, policy_kwargs, expect
     assert model.learner.backend.name == "cpu"
     assert_updates_agree(model, twin(model), by_learner)
     side_by_side = threads == 2 and cls.has_v and "program" in expected and not model.learner.shares_weights(model.policy)
-    are_twins = (
-        cls.has_v and all(type(layer) in (nn.Linear, nn.ReLU) for layer in model.q_net.head) and len(model.q_net.head) > 1
-    )
-    assert ran == expected | ({"twins" if are_twins else "helper"} if side_by_side else set())
+    assert ran == expected | ({"helper"} if side_by_side else set())
 
 
 class Demanding(DQVMax):
@@ -309,12 +306,12 @@ class Demanding(DQVMax):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize(("space", "sharing"), [(VECTORS, "twins"), (BOARDS[0], "helper")])
-def test_a_users_targets_and_losses_compute_the_same_on_both(space, sharing, threads, ran):
+@pytest.mark.parametrize("space", [VECTORS, BOARDS[0]])
+def test_a_users_targets_and_losses_compute_the_same_on_both(space, threads, ran):
     th.set_num_threads(threads)
     model = make(Demanding, space, {"layer_norm": False})
     assert_updates_agree(model, twin(model), by_learner)
-    assert ran == {"program", "adam", *([sharing] if threads == 2 else [])}
+    assert ran == {"program", "adam", *(["helper"] if threads == 2 else [])}
 
 
 def test_a_loss_that_broadcasts_and_images_that_are_not_bytes():
@@ -411,6 +408,44 @@ def test_a_users_callback_never_sees_v_in_the_middle_of_a_step():
 def test_one_thread_means_one_thread(monkeypatch):
     monkeypatch.setattr(cores, "second_team", None)
     assert DQV("CnnPolicy", envs.Spaced(IMAGES)).learn(110)._n_updates == 2
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_numpy_starts_no_threads_for_us_and_keeps_them_for_the_environment(threads, monkeypatch):
+    def numpy_threads():
+        return next(pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"])
+
+    def dot(left, right):
+        seen.add(("product", numpy_threads()))
+        return left.dot(right)
+
+    seen = set()
+    monkeypatch.setattr(steps, "_large_dot", cores.on_one_blas_thread(dot))
+    th.set_num_threads(threads)
+    with threadpool_limits(2, "blas"):
+        model = DQV("MlpPolicy", envs.Spaced(VECTORS), learning_starts=4, policy_kwargs={"net_arch": [600, 600]}, device="cpu")
+        model.learn(12, lambda *_: seen.add(("step", numpy_threads())) or True)
+        model.predict(np.zeros((64, 5)))
+        assert numpy_threads() == 2
+    assert seen == {("product", 1), ("step", 2)}
+
+
+def test_a_dead_units_statistics_never_turn_subnormal_and_its_weights_move_as_in_pytorch():
+    ours, theirs = (th.optim.Adam([nn.Parameter(th.ones(3))], betas=(0.9, 0.98), fused=True) for _ in range(2))
+    (weight,), (their_weight,) = ours.param_groups[0]["params"], theirs.param_groups[0]["params"]
+
+    def has_subnormals(optimizer):
+        (state,) = optimizer.state.values()
+        return [bool(((state[name] != 0) & (state[name].abs() < th.finfo().tiny)).any()) for name in ("exp_avg", "exp_avg_sq")]
+
+    cpu_backend = backend.CpuBackend()
+    for step in range(5000):
+        weight.grad, their_weight.grad = (th.tensor([1.0, step == 0, -1e-3 * (step == 0)]) for _ in range(2))
+        cpu_backend.step(ours, float("inf"))
+        theirs.step()
+        assert has_subnormals(ours) == [False, False]
+    assert has_subnormals(theirs) == [True, True]
+    assert th.equal(weight, their_weight)
 
 
 def test_frozen_layers_and_hooks_are_respected():

@@ -1,6 +1,7 @@
 """Clipping, and Adam's kernel without the Python before it, which costs a small network ten times the kernel."""
 
 import math
+from collections.abc import Iterable
 from operator import is_, itemgetter
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch.optim import optimizer as optimizers
 
 _ONE = th.tensor(1.0, device="cpu")
 _STATISTICS = itemgetter("step", "exp_avg", "exp_avg_sq")
+STEPS_PER_FLUSH = 100
+# Too small to move a weight, and far enough above float32's subnormal numbers not to decay into them between two flushes
+LEAST_MEAN, LEAST_SQUARE = 1e-25, 1e-33
 
 
 def is_stock(optimizer: th.optim.Optimizer) -> bool:
@@ -28,6 +32,13 @@ def _norm(gradients: list[th.Tensor]) -> float:
     return math.sqrt(sum(map(np.dot, arrays, arrays)))
 
 
+def _flush(means: Iterable[th.Tensor], squares: Iterable[th.Tensor]) -> None:
+    """A dead unit's statistics decay into subnormal numbers, and rounding keeps them there. CPUs are slow with those."""
+    for mean, square in zip(means, squares, strict=True):
+        mean.masked_fill_(mean.abs() < LEAST_MEAN, 0)
+        square.clamp_min_(LEAST_SQUARE)
+
+
 def step(optimizer: th.optim.Optimizer, max_grad_norm: float) -> bool:
     """Step a stock Adam. Return False, with nothing done, unless each of its weights has a gradient and statistics."""
     group, state = optimizer.param_groups[0], optimizer.state
@@ -40,6 +51,8 @@ def step(optimizer: th.optim.Optimizer, max_grad_norm: float) -> bool:
     # What to divide the gradient by, as in clip_grad_norm_. The kernel does it, which saves a pass over the gradient.
     excess = 0.0 if max_grad_norm == math.inf else (_norm(gradients) + 1e-6) / max_grad_norm
     steps, means, squares = zip(*map(_STATISTICS, state.values()), strict=True)
+    if steps[0].item() % STEPS_PER_FLUSH == STEPS_PER_FLUSH - 1:
+        _flush(means, squares)
     th._foreach_add_(steps, [_ONE] * len(steps))
     th._fused_adam_(
         *(weights, gradients, means, squares, [], steps),

@@ -13,7 +13,6 @@ from torch.utils.hooks import RemovableHandle
 from sb3_dqv.learning.cpu import adam, cores
 from sb3_dqv.learning.cpu.frames import Analysis
 from sb3_dqv.learning.cpu.program import Program, as_taped, something_watches
-from sb3_dqv.learning.cpu.twins import TwinPass, are_twins
 from sb3_dqv.learning.reference import Backend, Descent
 
 # In weights times batch size. Below them, handing work to another thread costs more than it saves.
@@ -34,7 +33,6 @@ class CpuBackend(Backend):
         self._programs: dict[nn.Module, Program] = {}
         self._analysis = Analysis()
         self._helper: cores.Helper | None = None
-        self._stacks = False  # Q and V share the cores as twins, not through the helper
         self._n_hooks = 0  # that PyTorch had ever registered at the latest forward pass
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,9 +52,8 @@ class CpuBackend(Backend):
         programs = [program for program in map(self.program_of, networks) if program is not None]
         with contextlib.ExitStack() as stack:
             if len(programs) == 2 and programs[0].size * batch_size >= WORTH_A_THREAD and th.get_num_threads() > 1:
-                stack.callback(vars(self).update, _helper=None, _stacks=False)
-                self._stacks = are_twins(programs)
-                self._helper = None if self._stacks else stack.enter_context(cores.second_team())
+                stack.callback(setattr, self, "_helper", None)
+                self._helper = stack.enter_context(cores.second_team())
             yield
 
     def _each(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -81,23 +78,18 @@ class CpuBackend(Backend):
         if None in programs or not _is_plain(obs):
             return super().forward(networks, obs, set_mode)
         self._n_hooks, rows = RemovableHandle.next_id, obs.numpy().copy()  # a loss may write into its batch
-        twins = TwinPass(programs, rows) if self._stacks and are_twins(programs) else None
-        tapes: list[Any] = twins.tapes if twins else [[] for _ in programs]
+        tapes: list[Any] = [[] for _ in programs]
         passes = [partial(program.forward, rows, tape) for program, tape in zip(programs, tapes, strict=True)]
-        made = zip(programs, twins.outputs if twins else self._each(passes), tapes, strict=True)
-        return [as_taped((program, obs, output, tape, twins), *program.weights) for program, output, tape in made]
+        made = zip(programs, self._each(passes), tapes, strict=True)
+        return [as_taped((program, obs, output, tape), *program.weights) for program, output, tape in made]
 
     def descend(self, descents: Sequence[Descent], weights: th.Tensor, max_grad_norm: float) -> None:
         chains: list[Any] = [self._chain(*descent) if adam.is_stock(descent.optimizer) else None for descent in descents]
         if None in chains:
             return super().descend(descents, weights, max_grad_norm)
 
-        def finish(
-            optimizer: th.optim.Optimizer, taped: Any, at_outputs: th.Tensor, gradients: list[th.Tensor] | None
-        ) -> None:
-            for weight, own in zip(
-                taped.program.weights, gradients or Program.unwind(taped.tape, at_outputs.numpy())[1], strict=True
-            ):
+        def finish(optimizer: th.optim.Optimizer, taped: Any, at_outputs: th.Tensor) -> None:
+            for weight, own in zip(taped.program.weights, Program.unwind(taped.tape, at_outputs), strict=True):
                 weight.grad = own if weight.requires_grad else None
             if not adam.step(optimizer, max_grad_norm):
                 Backend.step(self, optimizer, max_grad_norm)
@@ -106,9 +98,7 @@ class CpuBackend(Backend):
         try:
             optimizers, ends = [optimizer for optimizer, _ in descents], [chain[-1][0] for chain in chains]
             at_outputs = [_back_along(chain[:-1], weights) for chain in chains]
-            twins = ends[0].twins if len(ends) == 2 else None
-            gradients = twins.backward(at_outputs) if twins else [None] * len(ends)
-            self._each([partial(finish, *each) for each in zip(optimizers, ends, at_outputs, gradients, strict=True)])
+            self._each([partial(finish, *each) for each in zip(optimizers, ends, at_outputs, strict=True)])
         finally:
             th._C._set_grad_enabled(True)
 

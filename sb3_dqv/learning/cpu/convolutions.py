@@ -86,7 +86,7 @@ class Convolution:
 
 
 def flat_convolution(layer: Convolution) -> Step:
-    """A network's only convolution and ``nn.Flatten``. A product per image gives that order with nothing to rearrange."""
+    """A network's only convolution and ``nn.Flatten``. With the filters first, a product gives whole planes to rearrange."""
 
     def step(pixels: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
         if pixels.size * math.prod(layer.geometry.kernel) > MANY_PATCH_VALUES:
@@ -94,18 +94,14 @@ def flat_convolution(layer: Convolution) -> Step:
             flat, flatten_back = flatten(images, taped)
             return flat, lambda g: convolve_back(*flatten_back(g))
         n, filters = len(pixels), layer.filters()
-        patches = layer.patches(pixels).reshape(n, -1, filters.shape[1])
-        if n == 1:
-            y = filters.dot(patches[0].T) + layer.bias[:, None]
-        else:
-            bias, stacked = th.from_numpy(layer.bias[:, None]), th.from_numpy(filters).expand(n, -1, -1)
-            y = th.baddbmm(bias, stacked, th.from_numpy(patches.swapaxes(1, 2))).numpy()
+        rows = layer.patches(pixels).reshape(-1, filters.shape[1])
+        y = product(filters, rows.T)
+        y += layer.bias[:, None]
 
         def back(g: np.ndarray) -> tuple[Any, ...]:
-            of_filters = th.bmm(th.from_numpy(g.reshape(n, len(filters), -1)), th.from_numpy(patches)).numpy()
-            of_bias = column_sums(g).reshape(len(filters), -1).sum(axis=1)
-            return None, layer.of_weight(column_sums(of_filters.reshape(n, -1))), of_bias
+            g = g.reshape(n, len(y), -1).swapaxes(0, 1).reshape(y.shape)
+            return None, layer.of_weight(product(g, rows)), column_sums(g.T)
 
-        return y.reshape(n, -1), back
+        return y.reshape(len(y), n, -1).swapaxes(0, 1).reshape(n, -1), back
 
     return step

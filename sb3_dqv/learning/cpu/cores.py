@@ -1,12 +1,18 @@
 """Making the most of the CPU's cores and memory."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 import torch as th
+from threadpoolctl import ThreadpoolController
+
+_BLAS = ThreadpoolController().select(user_api="blas").lib_controllers
+_BLAS = [library for library in _BLAS if "numpy" in library.filepath] or _BLAS  # SciPy's and OpenCV's wheels bring their own
+Result = TypeVar("Result")
 
 
 def keep_freed_memory() -> None:
@@ -15,6 +21,26 @@ def keep_freed_memory() -> None:
     twice the largest block of under 32 MB that was ever freed, so free such a block. Its pages are never touched.
     """
     th.empty(31 * 2**20, dtype=th.uint8, device="cpu")
+
+
+def on_one_blas_thread(function: Callable[..., Result]) -> Callable[..., Result]:
+    """
+    NumPy's BLAS knows nothing of how many threads the user allowed PyTorch. The limit holds for the call alone, so that an
+    environment keeps them all. threadpoolctl's own ``limit`` would take longer than many a product.
+    """
+
+    @functools.wraps(function)
+    def limited(*args: Any) -> Result:
+        threaded = [(library, n_threads) for library in _BLAS if (n_threads := library.get_num_threads()) != 1]
+        try:
+            for library, _ in threaded:
+                library.set_num_threads(1)
+            return function(*args)
+        finally:
+            for library, n_threads in threaded:
+                library.set_num_threads(n_threads)
+
+    return limited
 
 
 class Helper:
@@ -34,6 +60,7 @@ class Helper:
             except BaseException as error:
                 answer.put((None, error))
 
+    @on_one_blas_thread  # or each thread would lift the limit under the other
     def both(self, own: Callable[[], Any], other: Callable[[], Any]) -> list[Any]:
         """The results of two tasks that run side by side."""
         answer: SimpleQueue[Any] = SimpleQueue()

@@ -156,45 +156,40 @@ class Program:
         except (KeyError, TypeError):  # a tensor has gone
             return False
 
-    def forward(self, x: np.ndarray, tape: list[steps.Back] | None = None, first: int = 0) -> np.ndarray:
-        """
-        :param tape: Receives the way back
-        :param first: The step at which that starts
-        """
+    def forward(self, x: np.ndarray, tape: list[steps.Back] | None = None) -> np.ndarray:
+        """:param tape: Receives the way back"""
         if tape is None:
             for step in self.steps:
                 x = step(x, False)[0]
             return x
-        for step in self.steps[first:]:
+        for step in self.steps:
             x, back = step(x, True)
             if back is not None:
                 tape.append(back)
         return x
 
     @staticmethod
-    def unwind(tape: list[steps.Back], g: Any) -> tuple[Any, list[th.Tensor]]:
-        """The gradients at a tape's inputs and of its weights, given the one at its outputs."""
-        gradients: list[np.ndarray] = []
+    def unwind(tape: list[steps.Back], at_outputs: th.Tensor) -> list[th.Tensor]:
+        """The gradients of a tape's weights, given the one at its outputs."""
+        g, gradients = at_outputs.numpy(), list[np.ndarray]()
         for back in reversed(tape):
             g, *own = back(g)
             gradients[:0] = own
-        return g, list(map(th.from_numpy, gradients))
+        return list(map(th.from_numpy, gradients))
 
 
 class Taped(th.autograd.Function):
     """A forward pass that a program has made, as one operation of autograd."""
 
     @staticmethod
-    def forward(
-        ctx: Any, made: tuple[Program, th.Tensor, np.ndarray, list[steps.Back], Any], *weights: th.Tensor
-    ) -> th.Tensor:
-        ctx.program, ctx.obs, outputs, ctx.tape, ctx.twins = made
+    def forward(ctx: Any, made: tuple[Program, th.Tensor, np.ndarray, list[steps.Back]], *weights: th.Tensor) -> th.Tensor:
+        ctx.program, ctx.obs, outputs, ctx.tape = made
         return th.from_numpy(outputs)
 
     @staticmethod
     def backward(ctx: Any, gradient: th.Tensor) -> tuple[Any, ...]:
         if not th.is_grad_enabled():
-            return None, *Program.unwind(ctx.tape, gradient.numpy())[1]
+            return None, *Program.unwind(ctx.tape, gradient)
         weights = [weight for weight in ctx.program.weights if weight.requires_grad]  # a loss differentiates this gradient
         found = iter(th.autograd.grad(ctx.program.network(ctx.obs), weights, gradient, create_graph=True))
         return None, *(next(found) if weight.requires_grad else None for weight in ctx.program.weights)

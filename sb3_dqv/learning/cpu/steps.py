@@ -2,7 +2,7 @@
 Layers as steps on NumPy views of their own weights.
 
 Before it computes anything, a PyTorch operation costs several times a NumPy one, and in a small network that is most of
-the time. So only large products, and the kernels that NumPy lacks, go through PyTorch. Images lie channels last.
+the time. So only work for several threads, and the kernels that NumPy lacks, go through PyTorch. Images lie channels last.
 """
 
 import functools
@@ -14,8 +14,10 @@ import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_dqv.learning.cpu.cores import on_one_blas_thread
+
 SMALL_PRODUCT = 262_144  # multiplications. Beyond it OpenBLAS starts threads of its own, whatever the user allowed.
-MANY_VALUES = 20_000
+MANY_VALUES = 8000
 LARGE_WEIGHT = 500_000
 
 # From the gradient at a step's outputs to the one at its inputs, then those of its weights. It may write into its argument.
@@ -24,13 +26,16 @@ Back = Callable[[np.ndarray], tuple[Any, ...]]
 Step = Callable[[np.ndarray, bool], tuple[np.ndarray, Any]]
 
 _ZERO = np.zeros((), np.float32)
-threshold_backward = th.ops.aten.threshold_backward.grad_input
+_large_dot = on_one_blas_thread(np.ndarray.dot)
+_threshold_backward = th.ops.aten.threshold_backward.grad_input
 _layer_norm_backward = th.ops.aten.native_layer_norm_backward.default
 
 
 def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     if left.size * right.shape[1] <= SMALL_PRODUCT:
         return left.dot(right)
+    if th.get_num_threads() == 1:  # on AMD, NumPy's OpenBLAS is up to a quarter faster than PyTorch's MKL
+        return _large_dot(left, right)
     return th.mm(th.from_numpy(left), th.from_numpy(right)).numpy()
 
 
@@ -52,20 +57,26 @@ def as_pixels(planes: th.Tensor) -> np.ndarray:
 
 
 def affine(rows: np.ndarray, weight: np.ndarray, bias: np.ndarray, relu: bool) -> np.ndarray:
-    """``rows @ weight.T + bias``. Large ones take one call, because threads queue for Python's lock between two."""
-    if rows.size * len(weight) > SMALL_PRODUCT:
-        operands = (th.from_numpy(bias), th.from_numpy(rows), th.from_numpy(weight.T))
-        return (th._addmm_activation if relu else th.addmm)(*operands).numpy()
-    outputs = rows.dot(weight.T)
-    outputs += bias
-    return np.maximum(outputs, _ZERO, out=outputs) if relu else outputs
+    """``rows @ weight.T + bias``"""
+    # A large weight is faster as the left factor, by more than rearranging the outputs costs.
+    outputs = product(rows, weight.T) if weight.size < LARGE_WEIGHT else np.ascontiguousarray(product(weight, rows.T).T)
+    if outputs.size < MANY_VALUES:
+        outputs += bias
+    else:
+        th.from_numpy(outputs).add_(th.from_numpy(bias))
+    return rectified(outputs) if relu else outputs
+
+
+def rectified(x: np.ndarray) -> np.ndarray:
+    np.maximum(x, _ZERO, out=x) if x.size < MANY_VALUES else th.from_numpy(x).relu_()
+    return x
 
 
 def through_relu(g: np.ndarray, outputs: np.ndarray) -> np.ndarray:
     if g.size < MANY_VALUES:
         return np.multiply(g, outputs > _ZERO, out=g)
     tensor = th.from_numpy(g)
-    threshold_backward(tensor, th.from_numpy(outputs), 0, grad_input=tensor)
+    _threshold_backward(tensor, th.from_numpy(outputs), 0, grad_input=tensor)
     return g
 
 
@@ -81,7 +92,7 @@ class Dense:
             y = affine(x, self.weight, self.bias, self.relu)
         else:
             y = th.bmm(th.from_numpy(x).expand(len(blocks), -1, -1), blocks.mT).transpose(0, 1).flatten(1).numpy() + self.bias
-            y = np.maximum(y, _ZERO, out=y) if self.relu else y
+            y = rectified(y) if self.relu else y
         return y, functools.partial(self.back, x, y) if taped else None
 
     def _blocks(self) -> th.Tensor | None:
@@ -122,8 +133,7 @@ def layer_norm(layer: Any) -> Step:
 
 
 def relu(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:
-    np.maximum(x, _ZERO, out=x) if x.size < MANY_VALUES else th.from_numpy(x).relu_()
-    return x, lambda g: (through_relu(g, x),)
+    return rectified(x), lambda g: (through_relu(g, x),)
 
 
 def by_pytorch(layer: nn.Module) -> Step:
