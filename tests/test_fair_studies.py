@@ -1,5 +1,6 @@
 """Whole studies in which a careless instrument would find a difference that the algorithms do not make."""
 
+import dataclasses
 import json
 import shutil
 
@@ -115,6 +116,16 @@ def test_two_versions_of_an_environment_are_never_pooled(study, monkeypatch, cap
         assert "Walk-v0's argument at was None, and is now 5" in capsys.readouterr().err
     worker.execute(run, tmp_path / "queued", [], 1, "cpu", ())
     assert "has changed since the study started" in run.error(tmp_path / "queued")
+
+
+def test_ids_that_the_zoo_gives_one_folder_are_refused(study, monkeypatch, capsys):
+    for name in ("Own/Walk-v0", "Own-Walk-v0"):
+        monkeypatch.setitem(gym.registry, name, dataclasses.replace(gym.spec("Walk-v0"), id=name))
+    study("algos: [dqv]\nenvs: [Own/Walk-v0]\nn_timesteps: 7")
+    for envs in ("Own-Walk-v0", "Own/Walk-v0, Own-Walk-v0"):
+        results = study(f"algos: [dqv]\nenvs: [{envs}]\nn_timesteps: 7", status=2)
+        assert "Own/Walk-v0 and Own-Walk-v0 would share" in capsys.readouterr().err
+        assert [(result.run.env, result.status) for result in results.all] == [("Own/Walk-v0", "finished")]
 
 
 def test_a_registered_object_is_recorded_by_its_content(monkeypatch):

@@ -99,6 +99,12 @@ def test_narrower_settings_win(read):
     assert cells["DQN (long)", "A"]["replay_buffer_kwargs"] == {"n_steps": 3, "gamma": 0.4}
 
 
+def test_dqns_returns_drop_none_of_the_buffers_other_arguments(read):
+    study = read(f"{SMALLEST}  n_steps: 3\n  replay_buffer_kwargs: {{handle_timeout_termination: false}}")
+    assert {run.hyperparams["replay_buffer_kwargs"]["handle_timeout_termination"] for run in study.runs} == {False}
+    assert study.runs[0].hyperparams["replay_buffer_kwargs"]["n_steps"] == 3
+
+
 def test_an_environment_can_choose_its_algorithms_and_their_settings(read):
     study = read("""
         algos: [dqn, dqv, ddqn]

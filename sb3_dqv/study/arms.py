@@ -98,7 +98,8 @@ def _for_dqn(algo: str, entry: dict[str, Any]) -> None:
             only = "the Huber loss" if name == "loss" else f"{name}: {str(value).lower()}"
             raise ValueError(f"{algo} has only {only}. Set `{name}` under the algorithms that have a choice, or use deepq.")
     if entry.setdefault("replay_buffer_class", FRAME_BUFFER) == FRAME_BUFFER and (n_steps := entry.pop("n_steps", 1)) > 1:
-        entry["replay_buffer_kwargs"] = {"n_steps": n_steps, "gamma": entry.get("gamma", 0.99)}
+        returns = {"n_steps": n_steps, "gamma": entry.get("gamma", 0.99)}
+        entry["replay_buffer_kwargs"] = returns | (entry.get("replay_buffer_kwargs") or {})
 
 
 def _merge(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:

@@ -149,6 +149,14 @@ def _begun_runs(root: Path) -> list[Run]:
     return [run for file, run in found if run.folder(root) == file.parent]  # not a copy that the user has set aside
 
 
+def _check_folders_differ(runs: list[Run]) -> None:
+    """The zoo writes ``/`` as ``-``, and some file systems ignore letter case."""
+    owners: dict[str, str] = {}
+    for run in runs:
+        if (other := owners.setdefault(run.env_name.lower(), run.env)) != run.env:
+            raise ValueError(f"{other} and {run.env} would share their runs' folders. Register one under another name.")
+
+
 @dataclass(frozen=True)
 class Study:
     """
@@ -182,7 +190,9 @@ class Study:
         planned = {run.cell: run for run in before.runs}
         study = dataclasses.replace(self, runs=[run.going_on_from(planned.get(run.cell)) for run in self.runs])
         cells, envs = {run.cell: run for run in study.runs}, {run.env: run for run in study.runs}
-        for there in (run for run in _begun_runs(root) if run.env in envs):
+        begun = _begun_runs(root)
+        _check_folders_differ([*begun, *study.runs])
+        for there in (run for run in begun if run.env in envs):
             changes = envs[there.env].changes_of_registration(there.registration)
             if not changes and there.cell in cells:
                 changes = cells[there.cell].changes_since(there)
