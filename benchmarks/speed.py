@@ -130,11 +130,12 @@ def time_one_run(agent: str, workload: Workload, device: str, scale: float) -> d
 
 
 def peak_gflops() -> float:
-    """The best rate of a large matrix product on all of PyTorch's threads, which no update can beat."""
+    """The best rate of a large matrix product on all cores, by PyTorch or by NumPy, which no update can beat."""
     import torch as th
 
     matrix = th.randn(1024, 1024)
-    return 2 * 1024**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=30)) / 1e9
+    seconds = min(min(timeit.repeat(lambda m=m: m @ m, number=1, repeat=30)) for m in (matrix, matrix.numpy()))
+    return 2 * 1024**3 / seconds / 1e9
 
 
 def main() -> None:

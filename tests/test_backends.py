@@ -415,12 +415,11 @@ def test_numpy_starts_no_threads_for_us_and_keeps_them_for_the_environment(threa
     def numpy_threads():
         return next(pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"])
 
-    def dot(left, right):
-        seen.add(("product", numpy_threads()))
-        return left.dot(right)
+    def limited(dot, right):
+        return cores.on_one_numpy_thread(lambda: seen.add(("product", numpy_threads())) or dot(right))
 
     seen = set()
-    monkeypatch.setattr(steps, "_large_dot", cores.on_one_blas_thread(dot))
+    monkeypatch.setattr(steps, "on_one_numpy_thread", limited)
     th.set_num_threads(threads)
     with threadpool_limits(2, "blas"):
         model = DQV("MlpPolicy", envs.Spaced(VECTORS), learning_starts=4, policy_kwargs={"net_arch": [600, 600]}, device="cpu")
@@ -428,6 +427,39 @@ def test_numpy_starts_no_threads_for_us_and_keeps_them_for_the_environment(threa
         model.predict(np.zeros((64, 5)))
         assert numpy_threads() == 2
     assert seen == {("product", 1), ("step", 2)}
+
+
+@pytest.mark.parametrize(
+    ("base", "space", "kwargs", "expected"),
+    [
+        (DQV, VECTORS, {}, 1),
+        (DDQN, BOARDS[0], {"batch_size": 32}, 1),
+        (DDQN, IMAGES, {"policy_kwargs": {"architecture": "tiny"}}, 4),  # few weights, each used many times
+        (DQV, IMAGES, {}, 2),
+        (DQV, VECTORS, {"policy_kwargs": {"features_extractor_class": Residual}}, 4),  # its work is not known
+    ],
+)
+def test_only_the_update_of_a_small_network_gives_up_pytorchs_threads(base, space, kwargs, expected):
+    in_updates, in_steps = set(), set()
+
+    class Spy(base):
+        def targets(self, nets, batch):
+            in_updates.add(th.get_num_threads())
+            return super().targets(nets, batch)
+
+    th.set_num_threads(4)
+    model = Spy(
+        "MlpPolicy" if space is VECTORS else "CnnPolicy", envs.Spaced(space), learning_starts=4, device="cpu", **kwargs
+    )
+    model.learn(12, lambda *_: in_steps.add(th.get_num_threads()) or True)
+    assert (in_updates, in_steps, th.get_num_threads()) == ({expected}, {2 if expected == 2 else 4}, 4)
+
+
+def test_the_second_thread_keeps_to_a_limit_from_its_first_task_on():
+    th.set_num_threads(8)
+    with cores.second_team() as helper:
+        assert helper.both(th.get_num_threads, lambda: cores.on_one_torch_thread(th.get_num_threads)) == [4, 1]
+        assert helper.both(th.get_num_threads, th.get_num_threads) == [4, 4]
 
 
 def test_a_dead_units_statistics_never_turn_subnormal_and_its_weights_move_as_in_pytorch():

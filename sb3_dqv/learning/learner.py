@@ -115,6 +115,9 @@ class Learner:
         :param q_loss: In place of the rule's
         :return: A function that gives Q's TD errors, in the unit that the networks work in
         """
+        return self.backend.run(self._update, rule, samples, q_loss)
+
+    def _update(self, rule: Rule, samples: Any, q_loss: Callable[..., th.Tensor] | None) -> Callable[[], th.Tensor]:
         policy, backend = rule.policy, self.backend
         scale = getattr(policy.q_net, "scale", None) if rule.scale_rewards else None  # a user's own network may have none
         unit = scale.unit if isinstance(scale, OutputScale) else None
@@ -182,7 +185,7 @@ class Learner:
     def training(self, policy: DQVPolicy, batch_size: int, chosen_precision: str) -> AbstractContextManager[None]:
         """Encloses a call of ``learn``."""
         is_pair = policy.with_v and not self.shares_weights(policy) and chosen_precision == "float32"
-        return self.backend.training([policy.q_net, policy.v_net] if is_pair else [], batch_size)
+        return self.backend.training([policy.q_net, policy.v_net] if policy.with_v else [policy.q_net], batch_size, is_pair)
 
     def _prepare_units(self, rule: Rule, rewards: th.Tensor) -> bool:
         """Find a first unit if there is none, and say whether this update fits it. Reading it makes a GPU wait."""

@@ -32,9 +32,19 @@ class Backend:
 
     name = "reference"
 
-    def training(self, networks: Sequence[nn.Module], batch_size: int) -> contextlib.AbstractContextManager[None]:
-        """Encloses a call of ``learn``, in which these networks, which share no weights, are fitted together."""
+    def training(
+        self, networks: Sequence[nn.Module], batch_size: int, in_pairs: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """
+        Encloses a call of ``learn`` that fits these networks.
+
+        :param in_pairs: They are two that share no weights, and may run side by side
+        """
         return contextlib.nullcontext()
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """``function(*args)``, which makes one update."""
+        return function(*args)
 
     def evaluate(self, network: nn.Module, obs: Any) -> th.Tensor:
         """``network(obs)``, for a target."""

@@ -15,7 +15,7 @@ from sb3_dqv.learning.cpu.frames import Analysis
 from sb3_dqv.learning.cpu.program import Program, as_taped, something_watches
 from sb3_dqv.learning.reference import Backend, Descent
 
-# In weights times batch size. Below them, handing work to another thread costs more than it saves.
+# In weights or multiplications, times batch size. Below them, handing work to another thread costs more than it saves.
 WORTH_A_THREAD = 3_000_000
 WORTH_SPLITTING = 10_000_000
 MAX_PROGRAMS = 8
@@ -33,6 +33,7 @@ class CpuBackend(Backend):
         self._programs: dict[nn.Module, Program] = {}
         self._analysis = Analysis()
         self._helper: cores.Helper | None = None
+        self._is_small = False  # PyTorch's other threads would only spin, and starve other processes
         self._n_hooks = 0  # that PyTorch had ever registered at the latest forward pass
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,17 +48,25 @@ class CpuBackend(Backend):
         return program if program.steps and not something_watches() else None
 
     @contextlib.contextmanager
-    def training(self, networks: Sequence[nn.Module], batch_size: int) -> Iterator[None]:
+    def training(self, networks: Sequence[nn.Module], batch_size: int, in_pairs: bool) -> Iterator[None]:
         cores.keep_freed_memory()
         programs = [program for program in map(self.program_of, networks) if program is not None]
         with contextlib.ExitStack() as stack:
-            if len(programs) == 2 and programs[0].size * batch_size >= WORTH_A_THREAD and th.get_num_threads() > 1:
-                stack.callback(setattr, self, "_helper", None)
-                self._helper = stack.enter_context(cores.second_team())
+            stack.callback(vars(self).update, _helper=None, _is_small=False)
+            if len(programs) == len(networks) and th.get_num_threads() > 1:
+                self._is_small = max(map(Program.most_multiplications, programs)) * batch_size < WORTH_SPLITTING
+                if in_pairs and programs[0].size * batch_size >= WORTH_A_THREAD:
+                    self._helper = stack.enter_context(cores.second_team())
             yield
 
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        return cores.on_one_torch_thread(function, *args) if self._is_small else function(*args)
+
     def _each(self, tasks: Sequence[Callable[[], Any]]) -> list[Any]:
-        return self._helper.both(*tasks) if self._helper and len(tasks) == 2 else [task() for task in tasks]
+        if self._helper is None or len(tasks) != 2:
+            return [task() for task in tasks]
+        # NumPy's limit is the process's, so each thread would lift it under the other. PyTorch's is each thread's own.
+        return cores.on_one_numpy_thread(self._helper.both, tasks[0], partial(self.run, tasks[1]))
 
     def evaluate(self, network: nn.Module, obs: Any) -> th.Tensor:
         program = None if th.is_grad_enabled() or not _is_plain(obs) else self.program_of(network)
@@ -71,7 +80,9 @@ class CpuBackend(Backend):
 
     def values(self, network: nn.Module, obs: Any, device: th.device) -> np.ndarray:
         program = self.program_of(network) if type(obs) is np.ndarray or _is_plain(obs) else None
-        return super().values(network, obs, device) if program is None else program.forward(np.asarray(obs))
+        if program is None:
+            return super().values(network, obs, device)
+        return program.forward(np.asarray(obs)) if len(obs) == 1 else self.run(program.forward, np.asarray(obs))
 
     def forward(self, networks: Sequence[nn.Module], obs: Any, set_mode: Callable[[], None]) -> list[th.Tensor]:
         programs: list[Any] = [self.program_of(network) for network in networks]

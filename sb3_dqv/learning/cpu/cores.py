@@ -1,17 +1,18 @@
 """Making the most of the CPU's cores and memory."""
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch as th
 from threadpoolctl import ThreadpoolController
 
-_BLAS = ThreadpoolController().select(user_api="blas").lib_controllers
-_BLAS = [library for library in _BLAS if "numpy" in library.filepath] or _BLAS  # SciPy's and OpenCV's wheels bring their own
+_POOLS = ThreadpoolController()
+_OPENMP, _BLAS = (_POOLS.select(user_api=api).lib_controllers for api in ("openmp", "blas"))
+_BLAS = [pool for pool in _BLAS if "numpy" in pool.filepath] or _BLAS  # SciPy's and OpenCV's wheels bring their own
 Result = TypeVar("Result")
 
 
@@ -23,24 +24,23 @@ def keep_freed_memory() -> None:
     th.empty(31 * 2**20, dtype=th.uint8, device="cpu")
 
 
-def on_one_blas_thread(function: Callable[..., Result]) -> Callable[..., Result]:
+def _on_one_thread(pools: list[Any], function: Callable[..., Result], *args: Any) -> Result:
     """
-    NumPy's BLAS knows nothing of how many threads the user allowed PyTorch. The limit holds for the call alone, so that an
-    environment keeps them all. threadpoolctl's own ``limit`` would take longer than many a product.
+    The limit holds for the call alone, so that a user's environment keeps all its threads. threadpoolctl's own ``limit`` and
+    ``torch.set_num_threads`` take longer than many a product.
     """
+    threaded = [(pool, n_threads) for pool in pools if (n_threads := pool.get_num_threads()) != 1]
+    try:
+        for pool, _ in threaded:
+            pool.set_num_threads(1)
+        return function(*args)
+    finally:
+        for pool, n_threads in threaded:
+            pool.set_num_threads(n_threads)
 
-    @functools.wraps(function)
-    def limited(*args: Any) -> Result:
-        threaded = [(library, n_threads) for library in _BLAS if (n_threads := library.get_num_threads()) != 1]
-        try:
-            for library, _ in threaded:
-                library.set_num_threads(1)
-            return function(*args)
-        finally:
-            for library, n_threads in threaded:
-                library.set_num_threads(n_threads)
 
-    return limited
+on_one_numpy_thread = partial(_on_one_thread, _BLAS)  # NumPy knows nothing of how many the user allowed PyTorch
+on_one_torch_thread = partial(_on_one_thread, _OPENMP)
 
 
 class Helper:
@@ -53,6 +53,7 @@ class Helper:
 
     def _serve(self, n_threads: int) -> None:
         th.set_num_threads(n_threads)
+        th.get_num_threads()  # a thread's first question sets the number again, which would lift a limit
         th.set_grad_enabled(False)
         for task, answer in iter(self.tasks.get, None):
             try:
@@ -60,7 +61,6 @@ class Helper:
             except BaseException as error:
                 answer.put((None, error))
 
-    @on_one_blas_thread  # or each thread would lift the limit under the other
     def both(self, own: Callable[[], Any], other: Callable[[], Any]) -> list[Any]:
         """The results of two tasks that run side by side."""
         answer: SimpleQueue[Any] = SimpleQueue()

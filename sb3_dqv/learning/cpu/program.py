@@ -1,5 +1,6 @@
 """A network of known layers as a list of steps, which notices whatever would make it wrong."""
 
+import math
 from operator import getitem
 from typing import Any
 
@@ -141,6 +142,11 @@ class Program:
         self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
         self._children_then, self._state_then = [dict(children) for children in self._children], self._state()
         self._n_uses = 0
+
+    def most_multiplications(self) -> int:
+        """For one observation. A convolution uses each weight once for each pixel, or less."""
+        n_pixels = math.prod(sorted(self.network.observation_space.shape or ())[-2:])  # type: ignore[arg-type]
+        return sum(weight.numel() * (n_pixels if weight.dim() == 4 else 1) for weight in self.weights)
 
     def _state(self) -> tuple[list[int], ...]:
         """Changes with a new hook or method, and with a tensor that is replaced or given other memory."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_dqv.learning.cpu.cores import on_one_blas_thread
+from sb3_dqv.learning.cpu.cores import on_one_numpy_thread
 
 SMALL_PRODUCT = 262_144  # multiplications. Beyond it OpenBLAS starts threads of its own, whatever the user allowed.
 MANY_VALUES = 8000
@@ -26,7 +26,6 @@ Back = Callable[[np.ndarray], tuple[Any, ...]]
 Step = Callable[[np.ndarray, bool], tuple[np.ndarray, Any]]
 
 _ZERO = np.zeros((), np.float32)
-_large_dot = on_one_blas_thread(np.ndarray.dot)
 _threshold_backward = th.ops.aten.threshold_backward.grad_input
 _layer_norm_backward = th.ops.aten.native_layer_norm_backward.default
 
@@ -35,7 +34,7 @@ def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     if left.size * right.shape[1] <= SMALL_PRODUCT:
         return left.dot(right)
     if th.get_num_threads() == 1:  # on AMD, NumPy's OpenBLAS is up to a quarter faster than PyTorch's MKL
-        return _large_dot(left, right)
+        return on_one_numpy_thread(left.dot, right)
     return th.mm(th.from_numpy(left), th.from_numpy(right)).numpy()
 
 
