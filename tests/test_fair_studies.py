@@ -123,9 +123,10 @@ def test_ids_that_the_zoo_gives_one_folder_are_refused(study, monkeypatch, capsy
         monkeypatch.setitem(gym.registry, name, dataclasses.replace(gym.spec("Walk-v0"), id=name))
     study("algos: [dqv]\nenvs: [Own/Walk-v0]\nn_timesteps: 7")
     for envs in ("Own-Walk-v0", "Own/Walk-v0, Own-Walk-v0"):
-        results = study(f"algos: [dqv]\nenvs: [{envs}]\nn_timesteps: 7", status=2)
+        study(f"algos: [dqv]\nenvs: [{envs}]\nn_timesteps: 7", status=2)
         assert "Own/Walk-v0 and Own-Walk-v0 would share" in capsys.readouterr().err
-        assert [(result.run.env, result.status) for result in results.all] == [("Own/Walk-v0", "finished")]
+    results = study("algos: [dqv]\nenvs: [Own/Walk-v0]\nn_timesteps: 7")
+    assert [(result.run.env, result.status) for result in results.all] == [("Own/Walk-v0", "finished")]
 
 
 def test_a_registered_object_is_recorded_by_its_content(monkeypatch):
