@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import runpy
 import sys
@@ -5,10 +6,12 @@ import sys
 import optuna
 import pandas as pd
 import pytest
+import torch as th
 import yaml
 from helpers import ROOT, run
 
-from sb3_dqv import DQV
+from sb3_dqv import DQV, from_preset
+from sb3_dqv.study.arms import policy_kwargs_of
 from sb3_dqv.study.running import worker
 from sb3_dqv.study.spec import read_study
 from sb3_dqv.zoo import entries
@@ -42,6 +45,28 @@ def test_one_cell_of_each_study(file, tmp_path):
     cell = dataclasses.replace(cell, hyperparams=tiny, evaluation={**cell.evaluation, "final_episodes": 1})
     worker.execute(cell, tmp_path, [], 1, "cpu", ())
     assert cell.status(tmp_path) == "finished", cell.error(tmp_path)
+
+
+@pytest.mark.parametrize("study", [None, "claims-minatar", "claims-sharing"])
+def test_the_published_dqns_settings_take_its_steps(study):
+    """PFRL's DQN, which made the published scores, halves the squared error. With a large eps, Adam notices."""
+    changes = {}
+    if study:
+        given = read_study(ROOT / f"examples/studies/{study}.yml").runs[0].hyperparams
+        changes = {name: given[name] for name in ("learning_rate", "loss", "gamma", "max_grad_norm")}
+        optimizer_kwargs = policy_kwargs_of(given)["optimizer_kwargs"]
+        changes["policy_kwargs"] = {"optimizer_kwargs": optimizer_kwargs, "he_init": False, "layer_norm": False}
+    model = from_preset("deepq", "MinAtar/Breakout-v1", seed=0, device="cpu", **changes).learn(300)
+    network, start = copy.deepcopy(model.q_net), copy.deepcopy(model.q_net)
+    optimizer = th.optim.Adam(network.parameters(), lr=2.5e-4, eps=3.125e-4)
+    for _ in range(5):
+        batch = model.replay_buffer.sample(32)
+        model.learner.update(model, batch)
+        targets = batch.rewards + 0.99 * (1 - batch.dones) * start(batch.next_observations).amax(1, keepdim=True).detach()
+        optimizer.zero_grad()
+        ((network(batch.observations).gather(1, batch.actions) - targets).square().mean() / 2).backward()
+        optimizer.step()
+    assert model.q_net.parameters_to_vector() == pytest.approx(network.parameters_to_vector(), abs=1e-6)
 
 
 def test_a_study_is_recorded_piece_by_piece(tmp_path):

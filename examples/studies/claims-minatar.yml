@@ -9,7 +9,7 @@ n_timesteps: 1e6
 preset: none
 
 hyperparams:
-  policy_kwargs: {optimizer_kwargs: {eps: 3.125e-4}}
+  policy_kwargs: {optimizer_kwargs: {eps: 6.25e-4}}  # the published 3.125e-4 goes with half the squared error
   learning_rate: 2.5e-4
   loss: mse
   max_grad_norm: .inf

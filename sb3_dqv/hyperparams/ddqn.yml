@@ -18,10 +18,11 @@ atari:
   exploration_final_eps: 0.01
   loss: huber
 
-# The settings of the DQN in github.com/brett-daley/reg-duel-q. They have not been tuned or scored here.
+# The settings of the DQN in github.com/brett-daley/reg-duel-q. They have not been tuned here.
+# Its eps of 3.125e-4 goes with half the squared error, and Adam takes the same steps on ours with twice that.
 minatar:
   policy: CnnPolicy
-  policy_kwargs: "dict(he_init=False, layer_norm=False, optimizer_kwargs=dict(eps=3.125e-4))"
+  policy_kwargs: "dict(he_init=False, layer_norm=False, optimizer_kwargs=dict(eps=6.25e-4))"
   n_timesteps: 1000000
   learning_rate: 2.5e-4
   batch_size: 32
