@@ -56,4 +56,4 @@ def test_a_network_on_real_sparse_boards_has_autograds_gradients(channels_first,
     th.testing.assert_close(th.from_numpy(values), wanted)
     gradients = th.autograd.grad(wanted, list(model.q_net.parameters()), gradient)
     with th.no_grad():
-        th.testing.assert_close(Program.unwind(tape, gradient.numpy())[1], gradients, rtol=1e-4, atol=1e-5)
+        th.testing.assert_close(Program.unwind(tape, gradient), gradients, rtol=1e-4, atol=1e-5)
