@@ -18,6 +18,8 @@ from sb3_dqv.study.reporting import statistics
 from sb3_dqv.study.reporting.figures import COLOURS, STYLE
 
 ARMS = ["DeepQ", "DDQN", "DQV", "DQV-Max", "DQV (hard)", "DQV (trunk)", "DQV (tiny)"]
+# DQN's training scores at 1M steps, as means of 30 seeds, from github.com/brett-daley/reg-duel-q
+PUBLISHED = pd.Series({"Asterix": 24.7, "Breakout": 16.4, "Freeway": 55.5, "Seaquest": 18.0, "SpaceInvaders": 79.6})
 Measure = Callable[[pd.Series], float]
 MEASURES: dict[str, Measure] = {
     "mean training score": lambda run: np.nanmean(run["training"]),  # higher for an agent that learns sooner
@@ -26,6 +28,10 @@ MEASURES: dict[str, Measure] = {
     "overestimate": lambda run: np.inf if run["diverged"] else run["max Q"][-1] - run["true return"],
     "size of that error": lambda run: abs(MEASURES["overestimate"](run)),
 }
+
+
+def read_games(name: str) -> pd.DataFrame:
+    return read(name).assign(game=lambda runs: runs["environment"].str.extract(r"/(\w+)-"))
 
 
 def arms_of(runs: pd.DataFrame) -> list[str]:
@@ -88,6 +94,8 @@ def main() -> None:
         print(f"\n# {name}: {len(runs)} runs, of which {runs['diverged'].sum()} diverged")
         compare(runs, pairs[name])
         draw(runs, name)
+    baseline = read_games("claims-minatar").query("arm == 'DeepQ'").groupby("game")["last tenth"]
+    print(f"\n# The baseline\n{baseline.agg(['count', 'mean', 'min', 'max']).assign(published=PUBLISHED).round(1)}")
 
 
 if __name__ == "__main__":

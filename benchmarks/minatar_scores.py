@@ -7,22 +7,16 @@ The tables and the figure of docs/results/minatar.md, from the rows that benchma
 import matplotlib
 import numpy as np
 import pandas as pd
-from claims import ARMS
+from claims import ARMS, PUBLISHED, read_games
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from record import N_PARTS, RESULTS, read
+from record import N_PARTS, RESULTS
 from scipy import stats
 
 from sb3_dqv.study.reporting.figures import COLOURS, STYLE
 
-# DQN's training scores at 1M steps, as means of 30 seeds, from github.com/brett-daley/reg-duel-q
-PUBLISHED = pd.Series({"Asterix": 24.7, "Breakout": 16.4, "Freeway": 55.5, "Seaquest": 18.0, "SpaceInvaders": 79.6})
 MIN_SEEDS = 3  # for an interval
 ENTRY = "DQV-Max"
-
-
-def read_games(name: str) -> pd.DataFrame:
-    return read(name).assign(game=lambda runs: runs["environment"].str.extract(r"/(\w+)-"))
 
 
 def scores_of(runs: pd.DataFrame) -> pd.DataFrame:
