@@ -26,8 +26,8 @@ def keep_freed_memory() -> None:
 
 def _on_one_thread(pools: list[Any], function: Callable[..., Result], *args: Any) -> Result:
     """
-    The limit holds for the call alone, so that a user's environment keeps all its threads. threadpoolctl's own ``limit`` and
-    ``torch.set_num_threads`` take longer than many a product.
+    The limit holds for the call alone, so that a user's environment keeps all its threads. threadpoolctl's own ``limit``
+    takes longer than many a product.
     """
     threaded = [(pool, n_threads) for pool in pools if (n_threads := pool.get_num_threads()) != 1]
     try:
