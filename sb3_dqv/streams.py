@@ -10,14 +10,17 @@ import torch as th
 
 
 def global_streams() -> dict[str, Any]:
-    """The CPU's generators, which dropout, custom buffers and some environments draw from."""
-    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": th.get_rng_state().numpy()}
+    """The generators that dropout, custom buffers and some environments draw from. A GPU has one once it is in use."""
+    gpus = [generator.get_state().numpy() for generator in th.cuda.default_generators]
+    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": th.get_rng_state().numpy(), "gpus": gpus}
 
 
 def set_global_streams(streams: dict[str, Any]) -> None:
     random.setstate(streams["python"])
     np.random.set_state(streams["numpy"])
     th.set_rng_state(th.tensor(streams["torch"]))
+    for generator, state in zip(th.cuda.default_generators, streams.get("gpus", ()), strict=False):
+        generator.set_state(th.tensor(state))
 
 
 @contextlib.contextmanager

@@ -56,7 +56,7 @@ def test_all_networks_take_the_warm_ups_statistics_and_keep_them_in_files(algori
     seen = model.replay_buffer.take(np.arange(1024)).observations
     for network in model.policy.children():
         inputs = network.centering(seen)
-        assert inputs.mean(dim=0).abs().max() < 0.2 and inputs.std() == pytest.approx(1, abs=0.02)
+        assert inputs.mean(dim=0).abs().max() < 0.2 and inputs.std().item() == pytest.approx(1, abs=0.02)
     shift = model.q_net.centering.shift.clone()
     model.save(tmp_path / "model")
     model.policy.save(tmp_path / "policy")

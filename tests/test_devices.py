@@ -58,6 +58,14 @@ def test_a_model_from_the_gpu_trains_on_on_the_cpu(precision, tmp_path):
     assert DQVMax.load(tmp_path / "model", envs.Spaced(IMAGES), "cpu").learn(16, reset_num_timesteps=False)._n_updates == 7
 
 
+@needs_a_gpu
+def test_a_seeded_run_keeps_to_repeatable_convolutions_in_a_new_process(tmp_path, monkeypatch):
+    DQVMax("CnnPolicy", envs.Spaced(IMAGES), seed=0, device="cuda").save(tmp_path / "model")
+    monkeypatch.setattr(th.backends.cudnn, "deterministic", False)
+    DQVMax.load(tmp_path / "model", device="cuda")
+    assert th.backends.cudnn.deterministic
+
+
 class Products(TorchDispatchMode):
     """The type in which each weight of a forward pass is multiplied, by its number of values."""
 

@@ -108,7 +108,7 @@ def test_overrides_keep_the_masks():
 
     samples = Shaped("MlpPolicy", "MaskedMDP-v0", **SHORT).learn(60).replay_buffer.take(np.arange(60))
     running = samples.dones[:, 0] == 0
-    assert samples.next_masks[running].tolist() == envs.LEGAL[samples.next_observations[running, 0]].tolist()
+    assert samples.next_masks[running].tolist() == envs.LEGAL[samples.next_observations[running, 0].cpu()].tolist()
 
 
 def test_schedules_and_rates_of_ones_own(cls):

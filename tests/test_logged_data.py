@@ -67,7 +67,7 @@ def test_several_environments_share_a_log_and_their_padding_is_never_drawn(prior
     env = make_vec_env(lambda: envs.Spaced(LINE, CHOICES), 3)
     model = DQV("MlpPolicy", env, n_steps=3, gamma=0.5, prioritized_replay=prioritized, buffer_size=12)
     samples = model.add_transitions(**seven_rows()).replay_buffer.sample(700)
-    pairs, counts = np.unique(th.cat([samples.observations, samples.rewards], dim=1), axis=0, return_counts=True)
+    pairs, counts = np.unique(th.cat([samples.observations, samples.rewards], dim=1).cpu(), axis=0, return_counts=True)
     assert pairs[:, 1].tolist() == [2, 2, 4, 8, 32, 32, 64] and counts.max() < 140
     assert model.learn(24).replay_buffer.n_usable == 12
 
@@ -154,7 +154,7 @@ def test_nothing_is_dropped_for_lack_of_room_and_a_table_serves_as_arrays():
 def test_next_masks_follow_from_the_masks():
     masks = np.eye(3, dtype=bool)[np.add(seven_rows()["actions"], 1)]
     model = DQV.from_spaces(LINE, CHOICES).add_transitions(**seven_rows(), action_masks=masks)
-    assert np.array_equal(everything(model).next_masks, [masks[1], [True] * 3, *masks[[3, 3, 5, 5, 6]]])
+    assert np.array_equal(everything(model).next_masks.cpu(), [masks[1], [True] * 3, *masks[[3, 3, 5, 5, 6]]])
     with pytest.raises(ValueError, match="trained with action masks"):
         model.predict(np.zeros(1))
 

@@ -37,8 +37,8 @@ def test_files_of_format_1_load_and_resume(cls):
     model = cls.load(FIRST / name, envs.Walk(image=name == "dqv"))
     model.load_replay_buffer(FIRST / name)
     samples = model.replay_buffer.take(np.arange(3, 6))
-    np.testing.assert_allclose(model.q_values(samples.next_observations.numpy()), expected["q"], atol=1e-5)
-    np.testing.assert_allclose(samples.rewards, expected["rewards"])
+    np.testing.assert_allclose(model.q_values(samples.next_observations.cpu().numpy()), expected["q"], atol=1e-5)
+    np.testing.assert_allclose(samples.rewards.cpu(), expected["rewards"])
     assert model.learn(8, reset_num_timesteps=False)._n_updates == expected["n_updates"] + 2
 
 
@@ -53,8 +53,8 @@ def test_files_of_format_2_open_whole_and_train_on_as_they_did(name, tmp_path):
     model = cls.load(SECOND / name, make_env())
     model.load_replay_buffer(SECOND / name)
     samples = model.replay_buffer.take(np.arange(3, 9))
-    states = samples.next_observations.reshape(6, *model.observation_space.shape)
-    np.testing.assert_allclose(samples.rewards, EXPECTED[name]["rewards"])
+    states = samples.next_observations.reshape(6, *model.observation_space.shape).cpu()
+    np.testing.assert_allclose(samples.rewards.cpu(), EXPECTED[name]["rewards"])
     np.testing.assert_allclose(model.q_values(states.numpy()), EXPECTED[name]["q"], atol=1e-5)
     policy = (CnnPolicy if name == "images" else MlpPolicy).load(SECOND / f"{name}.pt", "cpu")
     for network in (policy.q_net, type(policy.q_net).load(SECOND / f"{name}-q.pt", "cpu")):

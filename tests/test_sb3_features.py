@@ -104,7 +104,7 @@ def test_vec_normalize_stores_raw_values_and_samples_normalised_ones():
     buffer = DQVMax("MlpPolicy", env).learn(140).replay_buffer
     assert buffer.observations[:8, 0, 0].tolist() == [0, 1, 2, 3, 4, 5, 6, 0]
     assert buffer.next_observations[6, 0, 0] == pytest.approx(7)
-    np.testing.assert_allclose(buffer.take(np.arange(2), env).observations, env.normalize_obs(buffer.observations[0]))
+    np.testing.assert_allclose(buffer.take(np.arange(2), env).observations.cpu(), env.normalize_obs(buffer.observations[0]))
 
 
 def test_her(algorithm, tmp_path):

@@ -85,6 +85,8 @@ class Saves(Model):
             model.set_parameters(states, exact_match=True, device=device)
         if "precision" not in given and not model.learner.backend.can_use_bfloat16(model.device):
             model.chosen_precision = "float32"
+        if model.seed is not None and model.device.type == "cuda":  # as seeding did when the run began
+            th.backends.cudnn.deterministic, th.backends.cudnn.benchmark = True, False
         if given.get("seed") is not None:
             model.set_random_seed(model.seed)
         elif model.env is not None and model.seed is not None:
