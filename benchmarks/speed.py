@@ -53,7 +53,7 @@ COMMON = {
 }
 WARM_UP = 240  # steps, of which those past learning_starts let libraries compile and allocate
 # What follows a + is ours alone: DQN has none of it.
-EXTRAS = ("priorities", "defaults", "own-loss", "bfloat16")
+EXTRAS = ("priorities", "defaults", "own-loss", "bfloat16", "reference")
 AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", *(f"dqv+{extra}" for extra in EXTRAS), "qrdqn", "sbx")
 
 
@@ -65,6 +65,7 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
 
     import sb3_dqv
     from sb3_dqv.algorithms import ALGORITHMS, ValueAlgorithm
+    from sb3_dqv.learning.reference import Backend
     from sb3_dqv.networks.blueprint import Blueprint
 
     class OwnExtractor(torch_layers.NatureCNN):
@@ -105,9 +106,11 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
         kwargs["scale_rewards"] = extra == "defaults"
         network.update(he_init=False, center_images=False, layer_norm=extra == "defaults")
         kwargs.update(prioritized_replay=extra == "priorities", precision="bfloat16" if extra == "bfloat16" else "float32")
-        return (OwnLoss if extra == "own-loss" else ALGORITHMS[name])(
-            policy, env, policy_kwargs=network, device=device, **kwargs
-        )
+        cls = OwnLoss if extra == "own-loss" else ALGORITHMS[name]
+        model = cls(policy, env, policy_kwargs=network, device=device, **kwargs)
+        if extra == "reference":
+            model.learner.backend = Backend()
+        return model
     if name == "sbx":
         import sbx
 
