@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from helpers import ROOT, run
+from helpers import ROOT, record, run
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -64,6 +64,17 @@ def test_a_seeded_run_keeps_to_repeatable_convolutions_in_a_new_process(tmp_path
     monkeypatch.setattr(th.backends.cudnn, "deterministic", False)
     DQVMax.load(tmp_path / "model", device="cuda")
     assert th.backends.cudnn.deterministic
+
+
+def test_a_gpus_random_stream_goes_on_in_a_loaded_run_and_the_programs_own_is_left_alone(tmp_path, monkeypatch):
+    generator, drawn = th.Generator().manual_seed(5), []
+    expected = [th.rand((), generator=generator).item() for _ in range(14)]
+    draw = record(drawn, lambda _: th.rand((), generator=generator).item())
+    monkeypatch.setattr(th.cuda, "default_generators", (generator.manual_seed(5),))
+    DQV("MlpPolicy", envs.Walk(), device="cpu").learn(7, draw).save(tmp_path / "model")
+    programs_own = generator.manual_seed(6).get_state()
+    DQV.load(tmp_path / "model", envs.Walk(), "cpu").learn(7, draw, reset_num_timesteps=False)
+    assert drawn == expected and th.equal(generator.get_state(), programs_own)
 
 
 class Products(TorchDispatchMode):
