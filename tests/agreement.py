@@ -101,7 +101,7 @@ def make(cls, space, policy_kwargs, **kwargs):
 
 def assert_updates_agree(model, other, update_other, n_updates=4):
     before = model.policy.parameters_to_vector()
-    with model.learner.training(model.policy, 16, "float32"):
+    with model.learner.training(model.policy, 16):
         for step in range(n_updates):
             for _ in range(60):
                 batch = model.replay_buffer.sample(16)

@@ -32,6 +32,8 @@ N_RUNS = {
     "minatar": 75,
     "minatar-deepq": 33,
     "minatar-ablation": 75,
+    "precision": 40,
+    "precision-pong": 8,
 }
 
 

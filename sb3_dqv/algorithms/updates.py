@@ -103,7 +103,7 @@ class Updates(Model):
     def _training(self) -> Iterator[None]:
         own_streams = self._saved_streams if self.num_timesteps else None
         self._saved_streams = self._streams_at_stop = None
-        with borrowed_global_streams(own_streams), self.learner.training(self.policy, self.batch_size, self.chosen_precision):
+        with borrowed_global_streams(own_streams), self.learner.training(self.policy, self.batch_size):
             self._in_learn = True
             try:
                 yield

@@ -90,7 +90,9 @@ class Learner:
     def choose_precision(self, wanted: str, policy: DQVPolicy) -> str:
         if wanted != "auto":
             return wanted
-        gains = self.backend.can_use_bfloat16(policy.device) and precision.has_large_layers(policy.q_net)
+        # On a GPU, networks of these sizes wait for launches, and converting adds more of them.
+        is_possible = policy.device.type == "cpu" and self.backend.can_use_bfloat16(policy.device)
+        gains = is_possible and precision.gains_from_bfloat16(policy.q_net)
         return "bfloat16" if gains else "float32"
 
     def weights_were_replaced(self, policy: DQVPolicy) -> None:
@@ -123,11 +125,10 @@ class Learner:
         unit = scale.unit if isinstance(scale, OutputScale) else None
         fits_units = unit is not None and self._prepare_units(rule, samples.rewards)
         batch = Batch.of(samples, rule.gamma, int(policy.action_space.start), unit)
-        in_precision = precision.hidden_layers_in(rule.chosen_precision, policy)
         if policy.training:  # targets use no dropout, and must not move batch-norm statistics
             policy.set_training_mode(False)
         with th.no_grad():
-            nets = Networks(policy, in_precision(backend.evaluate))
+            nets = Networks(policy, partial(backend.evaluate, precision=rule.chosen_precision))
             targets = self._checked_targets(rule.targets(nets, batch), batch, policy.with_v)
             if fits_units:
                 units.follow(_scaled(policy, "q_net", "v_net"), batch.rewards, targets["q"])
@@ -152,7 +153,7 @@ class Learner:
         # Shared layers take Q's step before V looks at them (section VI of the paper).
         for together in [[fit] for fit in fits] if self.shares_weights(policy) else [fits]:
             descents = []
-            all_values = in_precision(backend.forward)([fit.network for fit in together], batch.states, set_mode)
+            all_values = backend.forward([fit.network for fit in together], batch.states, rule.chosen_precision, set_mode)
             for fit, values in zip(together, all_values, strict=True):
                 if fit.name == "q" and rule.advantage_learning:
                     targets["q"] = targets["q"] + _advantage_term(rule, values.detach(), batch)
@@ -182,9 +183,9 @@ class Learner:
             self._mean = th.full((batch_size, 1), 1 / batch_size, device=self.device)
         return self._mean
 
-    def training(self, policy: DQVPolicy, batch_size: int, chosen_precision: str) -> AbstractContextManager[None]:
+    def training(self, policy: DQVPolicy, batch_size: int) -> AbstractContextManager[None]:
         """Encloses a call of ``learn``."""
-        is_pair = policy.with_v and not self.shares_weights(policy) and chosen_precision == "float32"
+        is_pair = policy.with_v and not self.shares_weights(policy)
         return self.backend.training([policy.q_net, policy.v_net] if policy.with_v else [policy.q_net], batch_size, is_pair)
 
     def _prepare_units(self, rule: Rule, rewards: th.Tensor) -> bool:

@@ -10,6 +10,8 @@ import torch as th
 from stable_baselines3.common.utils import obs_as_tensor
 from torch import nn
 
+from sb3_dqv.learning.precision import run_in
+
 
 class Descent(NamedTuple):
     optimizer: th.optim.Optimizer
@@ -46,24 +48,26 @@ class Backend:
         """``function(*args)``, which makes one update."""
         return function(*args)
 
-    def evaluate(self, network: nn.Module, obs: Any) -> th.Tensor:
+    def evaluate(self, network: nn.Module, obs: Any, precision: str) -> th.Tensor:
         """``network(obs)``, for a target."""
-        return network(_own_copy(obs))
+        return run_in(precision, network, _own_copy(obs))
 
     def values(self, network: nn.Module, obs: Any, device: th.device) -> np.ndarray:
-        """The same for acting, from tensors or from arrays as an environment gives them."""
+        """The same for acting, in float32, from tensors or from arrays as an environment gives them."""
         is_tensor = isinstance(next(iter(obs.values())) if isinstance(obs, dict) else obs, th.Tensor)
         with th.no_grad():
             return network(_own_copy(obs if is_tensor else obs_as_tensor(obs, device))).cpu().numpy()
 
-    def forward(self, networks: Sequence[nn.Module], obs: Any, set_mode: Callable[[], None]) -> list[th.Tensor]:
+    def forward(
+        self, networks: Sequence[nn.Module], obs: Any, precision: str, set_mode: Callable[[], None]
+    ) -> list[th.Tensor]:
         """
         The values of each network, for a loss.
 
         :param set_mode: To be called before a network that may have a training mode
         """
         set_mode()
-        return [network(_own_copy(obs)) for network in networks]
+        return [run_in(precision, network, _own_copy(obs)) for network in networks]
 
     def descend(self, descents: Sequence[Descent], weights: th.Tensor, max_grad_norm: float) -> None:
         """Let each optimiser take one step on the sum of ``weights · losses``, once all gradients are known."""

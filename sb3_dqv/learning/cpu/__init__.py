@@ -26,7 +26,7 @@ def _weights_after_two_steps(backend: Backend) -> th.Tensor:
         optimizer = th.optim.Adam(network.parameters(), 0.1, eps=0.1, fused=True)
         images, ones = th.randn(8, *space.shape).cpu(), th.ones(8, 1).cpu()
         for _ in range(2):
-            (values,) = backend.forward([network], images, lambda: None)
+            (values,) = backend.forward([network], images, "float32", lambda: None)
             backend.descend([Descent(optimizer, squared(values, ones))], ones, 0.5)
     return nn.utils.parameters_to_vector(network.parameters())
 

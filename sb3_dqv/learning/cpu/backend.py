@@ -18,7 +18,7 @@ from sb3_dqv.learning.reference import Backend, Descent
 # In weights or multiplications, times batch size. Below them, handing work to another thread costs more than it saves.
 WORTH_A_THREAD = 3_000_000
 WORTH_SPLITTING = 10_000_000
-MAX_PROGRAMS = 8
+MAX_PROGRAMS = 12
 # What our losses consist of. Only autograd's engine can undo broadcasting, so the second two count only with a scalar.
 CHAINED = {f"{name}Backward0" for name in ("MseLoss", "SmoothL1Loss", "Gather")}
 SCALINGS = {"MulBackward0", "DivBackward0"}
@@ -30,7 +30,7 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self) -> None:
-        self._programs: dict[nn.Module, Program] = {}
+        self._programs: dict[tuple[nn.Module, str], Program] = {}
         self._analysis = Analysis()
         self._helper: cores.Helper | None = None
         self._is_small = False  # PyTorch's other threads would only spin, and starve other processes
@@ -39,12 +39,12 @@ class CpuBackend(Backend):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def program_of(self, network: nn.Module) -> Program | None:
-        program = self._programs.get(network)
+    def program_of(self, network: nn.Module, precision: str = "float32") -> Program | None:
+        program = self._programs.get((network, precision))
         if program is None or not program.is_current():
             if len(self._programs) > MAX_PROGRAMS:
                 self._programs.clear()
-            program = self._programs[network] = Program(network, self._analysis)
+            program = self._programs[network, precision] = Program(network, self._analysis, precision)
         return program if program.steps and not something_watches() else None
 
     @contextlib.contextmanager
@@ -68,10 +68,10 @@ class CpuBackend(Backend):
         # NumPy's limit is the process's, so each thread would lift it under the other. PyTorch's is each thread's own.
         return cores.on_one_numpy_thread(self._helper.both, tasks[0], partial(self.run, tasks[1]))
 
-    def evaluate(self, network: nn.Module, obs: Any) -> th.Tensor:
-        program = None if th.is_grad_enabled() or not _is_plain(obs) else self.program_of(network)
+    def evaluate(self, network: nn.Module, obs: Any, precision: str) -> th.Tensor:
+        program = None if th.is_grad_enabled() or not _is_plain(obs) else self.program_of(network, precision)
         if program is None:
-            return super().evaluate(network, obs)
+            return super().evaluate(network, obs, precision)
         rows = obs.numpy()
         if self._helper is None or len(rows) < 2 or program.size * len(rows) < WORTH_SPLITTING:
             return th.from_numpy(program.forward(rows))
@@ -84,10 +84,12 @@ class CpuBackend(Backend):
             return super().values(network, obs, device)
         return program.forward(np.asarray(obs)) if len(obs) == 1 else self.run(program.forward, np.asarray(obs))
 
-    def forward(self, networks: Sequence[nn.Module], obs: Any, set_mode: Callable[[], None]) -> list[th.Tensor]:
-        programs: list[Any] = [self.program_of(network) for network in networks]
+    def forward(
+        self, networks: Sequence[nn.Module], obs: Any, precision: str, set_mode: Callable[[], None]
+    ) -> list[th.Tensor]:
+        programs: list[Any] = [self.program_of(network, precision) for network in networks]
         if None in programs or not _is_plain(obs):
-            return super().forward(networks, obs, set_mode)
+            return super().forward(networks, obs, precision, set_mode)
         self._n_hooks, rows = RemovableHandle.next_id, obs.numpy().copy()  # a loss may write into its batch
         tapes: list[Any] = [[] for _ in programs]
         passes = [partial(program.forward, rows, tape) for program, tape in zip(programs, tapes, strict=True)]
@@ -147,8 +149,8 @@ class CpuBackend(Backend):
             super().step(optimizer, max_grad_norm)
 
     def can_use_bfloat16(self, device: th.device) -> bool:
-        checks = (getattr(th.cpu, name, bool) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
-        return any(check() for check in checks)
+        has_kernels = th.backends.mkldnn.is_available() and bool(th.backends.mkldnn.enabled)
+        return has_kernels and getattr(th.cpu, "_is_avx512_bf16_supported", bool)()
 
 
 def _back_along(chain: list[tuple[Any, int]], gradient: th.Tensor) -> th.Tensor:

@@ -77,19 +77,18 @@ class Analysis:
         return result
 
 
-def first_convolution(layer: Convolution, analysis: Analysis, line: Callable[[], tuple[float, Any]]) -> steps.Step:
-    """
-    From channel-first bytes to the outputs of a convolution of ``images · scale + shift``.
+def on_line(pixels: np.ndarray, scale: float, shift: th.Tensor | None) -> np.ndarray:
+    """``pixels · scale + shift``, where the shift is a channel-first image."""
+    inputs = th.from_numpy(pixels).to(th.float32, copy=True).mul_(scale)
+    return (inputs if shift is None else inputs.add_(shift.permute(0, 2, 3, 1).contiguous())).numpy()
 
-    :param line: Gives the scale, and the shift as a channel-first image or None
-    """
+
+def first_convolution(layer: Convolution, analysis: Analysis, line: Callable[[], tuple[float, Any]]) -> steps.Step:
+    """From channel-first bytes to the outputs of a convolution. ``line`` gives the arguments of :func:`on_line`."""
 
     def step(images: np.ndarray, taped: bool) -> tuple[np.ndarray, steps.Back]:
         (scale, shift), (pixels, changes) = line(), analysis.of(images, layer.geometry)
-        inputs = th.from_numpy(pixels if changes is None else changes.background).to(th.float32, copy=True).mul_(scale)
-        if shift is not None:
-            inputs += shift.permute(0, 2, 3, 1).contiguous()
-        usual, usual_back = layer(inputs.numpy(), taped)
+        usual, usual_back = layer(on_line(pixels if changes is None else changes.background, scale, shift), taped)
         if changes is None:
             return usual, usual_back
         n_filters = usual.shape[3]

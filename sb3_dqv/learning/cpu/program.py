@@ -1,6 +1,7 @@
 """A network of known layers as a list of steps, which notices whatever would make it wrong."""
 
 import math
+from itertools import takewhile
 from operator import getitem
 from typing import Any
 
@@ -10,9 +11,10 @@ from gymnasium import spaces
 from torch import nn
 from torch.nn.modules import module as modules
 
-from sb3_dqv.learning.cpu import frames, steps
+from sb3_dqv.learning.cpu import bfloat16, frames, steps
 from sb3_dqv.learning.cpu.chains import layers_of
 from sb3_dqv.learning.cpu.convolutions import Convolution, flat_convolution
+from sb3_dqv.learning.precision import large_layers
 from sb3_dqv.networks.architectures import Planes
 from sb3_dqv.networks.centering import Centering
 from sb3_dqv.networks.heads import AdvantageHead, OutputScale
@@ -26,7 +28,7 @@ USES_PER_RETRY = 1000
 
 
 def something_watches() -> bool:
-    """True while a hook applies to every module, or autocasting or a mode, as for ``precision``, to every operation."""
+    """True while a hook applies to every module, or autocasting or a mode to every operation."""
     return any(GLOBAL_HOOKS) or th._C._is_any_autocast_enabled() or th._C._is_torch_function_mode_enabled()
 
 
@@ -43,9 +45,15 @@ def _is_flatten(layer: Any) -> bool:
     return type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1)
 
 
+def _is_plain(layer: Any) -> bool:
+    """True for a dense layer or a convolution that has a bias, and no setting but its geometry."""
+    if type(layer) is nn.Conv2d and not isinstance(layer.padding, str):
+        return layer.bias is not None and (layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), 1, "zeros")
+    return type(layer) is nn.Linear and layer.bias is not None
+
+
 def _convolution(layer: Any, is_first: bool) -> Convolution:
-    _require(type(layer) is nn.Conv2d and layer.bias is not None and not isinstance(layer.padding, str))
-    _require((layer.dilation, layer.groups, layer.padding_mode) == ((1, 1), 1, "zeros"))
+    _require(type(layer) is nn.Conv2d and _is_plain(layer))
     return Convolution(layer, is_first)
 
 
@@ -60,7 +68,15 @@ def _dense(layers: list[Any], is_first: bool) -> list[steps.Step]:
     return [steps.Dense(layer, is_first, relu)]
 
 
-def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis) -> list[steps.Step]:
+def _stretch(layers: list[Any], large: list[Any], is_first: bool) -> steps.Step:
+    """The next layer, which is large, and those after it that can stay in bfloat16. It takes them off the list."""
+    taken = list(takewhile(lambda layer: layer in large or type(layer) in bfloat16.EXACT, layers))
+    del layers[: len(taken)]
+    _require(all(_is_plain(layer) for layer in taken if layer in large))
+    return bfloat16.stretch(taken, is_first)
+
+
+def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis, large: list[Any]) -> list[steps.Step]:
     """From observations through the first layer with weights. It takes the layers that it covers off the list."""
     centering, preprocessor = network.centering, network.preprocessor
     _require(centering is None or type(centering) is Centering)
@@ -72,21 +88,25 @@ def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis) -> 
 
     if _is_flatten(layers[0]):
         layers.pop(0)
-        return [lambda obs, _: (inputs(obs).reshape(len(obs), -1).astype(np.float32, copy=False), None), *_dense(layers, True)]
+        first = [_stretch(layers, large, True)] if layers[0] in large else _dense(layers, True)
+        return [lambda obs, _: (inputs(obs).reshape(len(obs), -1).astype(np.float32, copy=False), None), *first]
     axis = layers.pop(0).axis if type(layers[0]) is Planes else 0
-    convolution = _convolution(layers.pop(0), is_first=True)
+    stretch = _stretch(layers, large, is_first=True) if layers[0] in large else None
+    convolution: Any = stretch or _convolution(layers.pop(0), is_first=True)
     if axis == 0 and (centering is not None or preprocessor.divides):
         line = (lambda: (1 / 255, None)) if centering is None else (lambda: (centering.scale.item(), centering.shift))
+        if stretch:
+            return [lambda obs, _: (frames.on_line(frames.interleaved(obs), *line()), None), stretch]
         return [frames.first_convolution(convolution, analysis, line)]
     to_pixels = {None: lambda x: x[..., None], 0: lambda x: x.transpose(0, 2, 3, 1), 2: lambda x: x}[axis]
     found: list[steps.Step] = [lambda obs, _: (to_pixels(inputs(obs)), None)]
-    if len(layers) > 1 and type(layers[0]) is nn.ReLU and _is_flatten(layers[1]):
+    if not stretch and len(layers) > 1 and type(layers[0]) is nn.ReLU and _is_flatten(layers[1]):
         del layers[1]
         return [*found, flat_convolution(convolution)]
     return [*found, convolution]
 
 
-def _steps(network: Any, analysis: frames.Analysis) -> list[steps.Step]:
+def _steps(network: Any, analysis: frames.Analysis, precision: str) -> list[steps.Step]:
     _require(type(network) is ValueNetwork and type(network.scale) is OutputScale)
     for own in map(vars, network.modules()):
         _require(not any(own[name] for name in HOOKS) and own.keys().isdisjoint(REPLACEABLE))
@@ -100,9 +120,13 @@ def _steps(network: Any, analysis: frames.Analysis) -> list[steps.Step]:
     if isinstance(space, spaces.Box) and len(space.shape) == 1:  # flattening does nothing, so it may be missing
         layers = [nn.Flatten(), *(layer for layer in layers if not _is_flatten(layer))]
     _require(sum(map(_is_flatten, layers)) == 1)
-    found = _first_steps(network, layers, analysis)
-    are_images = any(map(_is_flatten, layers))
+    large = [] if precision == "float32" else large_layers(network)
+    found = _first_steps(network, layers, analysis, large)
     while layers:
+        are_images = any(map(_is_flatten, layers))
+        if layers[0] in large:
+            found.append(_stretch(layers, large, is_first=False))
+            continue
         if not are_images and type(layers[0]) in (nn.Linear, AdvantageHead):
             found += _dense(layers, is_first=False)
             continue
@@ -113,8 +137,7 @@ def _steps(network: Any, analysis: frames.Analysis) -> list[steps.Step]:
             _require(not getattr(layer, "inplace", False))
             found.append(steps.by_pytorch(layer))
         elif are_images:
-            are_images = not _is_flatten(layer)
-            found.append(_convolution(layer, is_first=False) if are_images else steps.flatten)
+            found.append(steps.flatten if _is_flatten(layer) else _convolution(layer, is_first=False))
         else:
             _require(type(layer) is nn.LayerNorm and layer.bias is not None and layer.bias.dim() == 1)
             found.append(steps.layer_norm(layer))
@@ -125,11 +148,12 @@ class Program:
     """
     :param network: Any module. If it has a layer that is not known, or a hook, ``steps`` is empty.
     :param analysis: Shared by the programs of one agent
+    :param precision: Of its large layers
     """
 
-    def __init__(self, network: nn.Module, analysis: frames.Analysis) -> None:
+    def __init__(self, network: nn.Module, analysis: frames.Analysis, precision: str) -> None:
         try:
-            self.steps = _steps(network, analysis)
+            self.steps = _steps(network, analysis, precision)
         except _Unknown:
             self.steps = []
         self.network, self.weights = network, list(network.parameters())
