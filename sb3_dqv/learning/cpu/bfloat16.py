@@ -4,6 +4,7 @@ Large layers in a row as one step in bfloat16, through autograd.
 Rounding changes nothing about a ReLU, a maximum or an order, so values stay in that type from one large layer to the next.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from sb3_dqv.learning.cpu.steps import Back, Step, as_pixels, as_planes
-
-EXACT = (nn.ReLU, nn.MaxPool2d, nn.Flatten)
 
 
 def _narrow(tensor: th.Tensor) -> th.Tensor:
@@ -30,18 +29,23 @@ def _to_values(tensor: th.Tensor) -> np.ndarray:
 
 def _through(layers: list[Any], weights: list[th.Tensor], x: th.Tensor) -> th.Tensor:
     left = iter(weights)
-    for layer in layers:
+    for before, layer in pairwise([None, *layers]):
         if type(layer) is nn.Conv2d:
             x = F.conv2d(x, next(left), next(left), layer.stride, layer.padding)
         elif type(layer) is nn.Linear:
             x = F.linear(x, next(left), next(left))
+        elif type(layer) is nn.ReLU:
+            x = F.relu(x, inplace=type(before) in (nn.Conv2d, nn.Linear))  # their gradients do not need their outputs
         else:
-            x = x.relu_() if type(layer) is nn.ReLU else layer.forward(x)
+            x = layer.forward(x)
     return x
 
 
 def stretch(layers: list[Any], is_first: bool) -> Step:
-    """:param is_first: No gradient is wanted at the inputs"""
+    """
+    :param layers: Convolutions, dense layers, ReLUs, max pooling and flattening
+    :param is_first: No gradient is wanted at the inputs
+    """
     originals = [weight.detach() for layer in layers for weight in layer.parameters()]
 
     def step(x: np.ndarray, taped: bool) -> tuple[np.ndarray, Back]:

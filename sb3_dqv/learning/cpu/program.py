@@ -70,7 +70,9 @@ def _dense(layers: list[Any], is_first: bool) -> list[steps.Step]:
 
 def _stretch(layers: list[Any], large: list[Any], is_first: bool) -> steps.Step:
     """The next layer, which is large, and those after it that can stay in bfloat16. It takes them off the list."""
-    taken = list(takewhile(lambda layer: layer in large or type(layer) in bfloat16.EXACT, layers))
+    taken = list(
+        takewhile(lambda layer: layer in large or type(layer) in (nn.ReLU, nn.MaxPool2d) or _is_flatten(layer), layers)
+    )
     del layers[: len(taken)]
     _require(all(_is_plain(layer) for layer in taken if layer in large))
     return bfloat16.stretch(taken, is_first)
@@ -91,6 +93,7 @@ def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis, lar
         first = [_stretch(layers, large, True)] if layers[0] in large else _dense(layers, True)
         return [lambda obs, _: (inputs(obs).reshape(len(obs), -1).astype(np.float32, copy=False), None), *first]
     axis = layers.pop(0).axis if type(layers[0]) is Planes else 0
+    _require(type(layers[0]) is nn.Conv2d)
     stretch = _stretch(layers, large, is_first=True) if layers[0] in large else None
     convolution: Any = stretch or _convolution(layers.pop(0), is_first=True)
     if axis == 0 and (centering is not None or preprocessor.divides):
