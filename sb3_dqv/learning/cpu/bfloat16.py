@@ -29,7 +29,7 @@ def _to_values(tensor: th.Tensor) -> np.ndarray:
 
 def _through(layers: list[Any], weights: list[th.Tensor], x: th.Tensor) -> th.Tensor:
     left = iter(weights)
-    for before, layer in pairwise([None, *layers]):
+    for before, layer in pairwise([layers[0], *layers]):
         if type(layer) is nn.Conv2d:
             x = F.conv2d(x, next(left), next(left), layer.stride, layer.padding)
         elif type(layer) is nn.Linear:
