@@ -32,7 +32,7 @@ N_RUNS = {
     "minatar": 75,
     "minatar-deepq": 33,
     "minatar-ablation": 75,
-    "precision": 40,
+    "precision": 20,
     "precision-pong": 8,
 }
 

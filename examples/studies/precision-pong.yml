@@ -1,5 +1,5 @@
 # As precision.yml, on Pong with Nature's networks, of which all but the output layers are large.
-# Cost: 8 runs, about 2 core-hours on a CPU with bfloat16 instructions.
+# Cost: 8 runs, about 3 core-hours on a CPU with bfloat16 instructions.
 title: bfloat16 against float32 on Pong
 algos: [dqv]
 envs: [Pong]
