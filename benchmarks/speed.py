@@ -53,7 +53,8 @@ COMMON = {
 }
 WARM_UP = 240  # steps, of which those past learning_starts let libraries compile and allocate
 # What follows a + is ours alone: DQN has none of it.
-EXTRAS = ("priorities", "defaults", "own-loss", "bfloat16", "reference")
+PRECISIONS = ("float32", "bfloat16")
+EXTRAS = ("priorities", "defaults", "own-loss", *PRECISIONS, "reference")
 AGENTS = ("dqn", "dqv", "dqvmax", "ddqn", *(f"dqv+{extra}" for extra in EXTRAS), "qrdqn", "sbx")
 
 
@@ -105,7 +106,7 @@ def make_agent(agent: str, workload: Workload, device: str) -> Any:
         # DQN's weights, inputs and rewards. "defaults" adds ours for vectors.
         kwargs["scale_rewards"] = extra == "defaults"
         network.update(he_init=False, center_images=False, layer_norm=extra == "defaults")
-        kwargs.update(prioritized_replay=extra == "priorities", precision="bfloat16" if extra == "bfloat16" else "float32")
+        kwargs.update(prioritized_replay=extra == "priorities", precision=extra if extra in PRECISIONS else "auto")
         cls = OwnLoss if extra == "own-loss" else ALGORITHMS[name]
         model = cls(policy, env, policy_kwargs=network, device=device, **kwargs)
         if extra == "reference":

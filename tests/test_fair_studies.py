@@ -12,7 +12,9 @@ from helpers import ROOT
 from stable_baselines3 import DQN
 
 from sb3_dqv import DQVMax, cli
+from sb3_dqv.algorithms.storage import read_model_header
 from sb3_dqv.evaluation import limits
+from sb3_dqv.learning.cpu.backend import CpuBackend
 from sb3_dqv.study import records
 from sb3_dqv.study.reporting import tables
 from sb3_dqv.study.reporting.results import Results
@@ -39,6 +41,14 @@ def study(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(runner, "run_locally", run_here)
     return run_text
+
+
+@pytest.mark.parametrize(("given", "chosen"), [("", "float32"), ("precision: auto", "bfloat16")])
+def test_a_runs_precision_depends_on_its_machine_only_if_the_study_says_so(study, given, chosen, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "can_use_bfloat16", lambda *_: True)
+    evaluation = "evaluation: {every: 1e6, episodes: 1, final_episodes: 1, max_steps: 5, value_bias: false}"
+    study(f"algos: [dqv]\nenvs: [Pong]\nn_timesteps: 4\nhyperparams: {{{given}}}\n{evaluation}")
+    assert read_model_header("out/dqv/PongNoFrameskip-v4_1/PongNoFrameskip-v4.zip")["chosen_precision"] == chosen
 
 
 @pytest.mark.parametrize("preset", ["", "preset: none"])

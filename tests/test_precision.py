@@ -71,10 +71,15 @@ def test_bfloat16_changes_the_values_only_a_little():
     assert 0 < np.abs(values[0] - values[1]).max() < 0.02 * np.abs(values[0]).max()
 
 
-class Dilated(InARow):
-    def __init__(self, space):
-        super().__init__(space)
-        self.front[0] = nn.Conv2d(4, 3, 5, 7, dilation=2)
+def own(*front):
+    """The arguments for an extractor that begins with these layers, which give 108 values."""
+
+    class Own(InARow):
+        def __init__(self, space):
+            super().__init__(IMAGES)
+            self.front = copy.deepcopy(nn.Sequential(*front)).apply(lambda layer: getattr(layer, "reset_parameters", int)())
+
+    return {"features_extractor_class": Own, "net_arch": []}
 
 
 def gradients_of_an_update(model, batch):
@@ -98,7 +103,10 @@ def worst_gap(found, wanted):
         *((DQV, space, {"architecture": "pooled-board", "layer_norm": True}, True) for space in BOARDS),
         *((DQV, VECTORS, {"net_arch": arch, "layer_norm": False}, True) for arch in ([64, 64, 8], [8, 64, 4, 64])),
         (DQV, VECTORS, {"activation_fn": nn.Tanh}, True),
-        (DQV, IMAGES, {"features_extractor_class": Dilated, "net_arch": []}, False),
+        (DQV, IMAGES, own(nn.Conv2d(4, 3, 9, 7), nn.ReLU(), nn.Flatten(), nn.ReLU()), True),
+        (DQV, IMAGES, own(nn.Conv2d(4, 3, 5, 7, dilation=2), nn.Flatten()), False),
+        (DQV, IMAGES, own(nn.Conv2d(4, 3, 9, 7), nn.Flatten(2), nn.Tanh(), nn.Flatten()), False),
+        (DQV, spaces.Box(0, 1, (4, 12)), own(nn.Linear(12, 27), nn.Flatten()), False),
     ],
 )
 def test_the_cpu_back_end_rounds_as_the_reference_does(cls, space, policy_kwargs, is_program, threads, monkeypatch):
@@ -128,15 +136,22 @@ def test_a_seeded_run_repeats_bit_for_bit_on_two_threads():
         (FRAMES, {}, True, "bfloat16"),
         (FRAMES, {}, False, "float32"),
         (FRAMES, {"architecture": "tiny"}, True, "float32"),
+        (spaces.Box(1000, 1001, FRAMES.shape), {"normalize_images": False}, True, "float32"),
         (BOARDS[0], {"architecture": "pooled-board"}, True, "float32"),
         (VECTORS, {"net_arch": [600, 600]}, True, "float32"),
     ],
 )
-def test_auto_follows_the_hardware_and_the_network(space, policy_kwargs, has_instructions, chosen, monkeypatch):
+def test_the_default_follows_the_hardware_and_the_network(space, policy_kwargs, has_instructions, chosen, monkeypatch):
     monkeypatch.setattr(CpuBackend, "can_use_bfloat16", lambda *_: has_instructions)
     policy = "MlpPolicy" if space is VECTORS else "CnnPolicy"
-    model = DQV(policy, envs.Spaced(space), precision="auto", policy_kwargs=policy_kwargs, device="cpu").learn(4)
+    model = DQV(policy, envs.Spaced(space), policy_kwargs=policy_kwargs, device="cpu").learn(4)
     assert model.chosen_precision == model.logger.name_to_value["train/precision"] == chosen
+
+
+def test_a_precision_that_is_set_later_counts_from_the_next_call():
+    model, other = (DQV("MlpPolicy", envs.Walk(), precision=name, **WIDE) for name in ("bfloat16", "float32"))
+    model.precision = "float32"
+    assert_same_weights(model.learn(32), other.learn(32))
 
 
 @pytest.mark.parametrize("name", ["auto", "bfloat16"])

@@ -88,7 +88,7 @@ class Model(OffPolicyAlgorithm):
         priority_beta: float = 0.4,
         schedule_steps: int | None = None,
         scale_rewards: bool | None = None,
-        precision: str = "float32",
+        precision: str = "auto",
         conservatism: float = 1.0,
         advantage_learning: float = 0.0,
     ) -> None:
@@ -133,7 +133,7 @@ class Model(OffPolicyAlgorithm):
         :param priority_beta: First exponent of the importance weights. It rises to 1 by the end of the run.
         :param schedule_steps: The whole run's length, for ε, the rates and β, if it is trained in several calls of ``learn``
         :param scale_rewards: Learn alike in any unit of reward. Default: True, except on Atari with clipped rewards.
-        :param precision: ``float32``; ``bfloat16`` inside large hidden layers; or ``auto``, for that where the hardware has it
+        :param precision: ``float32``; ``bfloat16`` inside large hidden layers; or ``auto``, for that where it is faster
         :param conservatism: How strongly :meth:`learn_offline` holds Q to the actions of the log
         :param advantage_learning: From 0 to 1. Q's target falls by this share of the action's gap to the best one, which
             widens the gaps. Q then estimates the return of the best action only.

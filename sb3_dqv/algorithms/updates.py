@@ -97,6 +97,8 @@ class Updates(Model):
         """Apply the settings as they are now: the user may have changed any since the last call."""
         self._check_hyperparameters()
         self._setup_schedules()
+        if self.precision != self.learner.wanted_precision:
+            self.chosen_precision = self.learner.choose_precision(self.precision, self.policy)
         return self._take_buffer(self.replay_buffer)
 
     @contextlib.contextmanager

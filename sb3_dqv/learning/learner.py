@@ -79,6 +79,7 @@ class Learner:
     def __init__(self, device: th.device) -> None:
         self.backend: Backend = cpu.choose() if device.type == "cpu" else Backend()
         self.device, self._has_unit = device, False
+        self.wanted_precision = ""  # at the latest choice
         self._mean = th.empty(0)
         self._sharing: tuple[Any, bool] = (None, False)
         self._unread: dict[str, list[tuple[th.Tensor, th.Tensor, th.Tensor, th.Tensor | None]]] = {"q": [], "v": []}
@@ -88,11 +89,12 @@ class Learner:
         return len(self._unread["q"])
 
     def choose_precision(self, wanted: str, policy: DQVPolicy) -> str:
+        self.wanted_precision = wanted
         if wanted != "auto":
             return wanted
         # On a GPU, networks of these sizes wait for launches, and converting adds more of them.
         is_possible = policy.device.type == "cpu" and self.backend.can_use_bfloat16(policy.device)
-        gains = is_possible and precision.gains_from_bfloat16(policy.q_net)
+        gains = is_possible and precision.gains_from_bfloat16(policy.q_net, policy.observation_space)
         return "bfloat16" if gains else "float32"
 
     def weights_were_replaced(self, policy: DQVPolicy) -> None:

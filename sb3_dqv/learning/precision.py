@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch as th
+from gymnasium import spaces
 from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -22,9 +24,12 @@ def large_layers(network: nn.Module) -> list[Any]:
     return [layer for layer in layers[:-1] if type(layer) in LARGE and _is_large(layer)]
 
 
-def gains_from_bfloat16(network: nn.Module) -> bool:
-    """On a CPU with instructions for it. Dense layers alone gain little, or lose: each update converts all their weights."""
-    layers = large_layers(network)
+def gains_from_bfloat16(network: nn.Module, space: spaces.Space) -> bool:
+    """
+    On a CPU with instructions for it. Dense layers alone gain little, or lose: each update converts all their weights. And
+    only observations of bytes are sure to need no more than its eight binary digits.
+    """
+    layers = large_layers(network) if space.dtype == np.uint8 else []
     return nn.Conv2d in map(type, layers) and sum(layer.weight.numel() for layer in layers) >= LARGE_NETWORK
 
 

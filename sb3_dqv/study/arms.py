@@ -22,7 +22,7 @@ OWN = "own"  # each arm starts from its own algorithm's entry
 PREPROCESSING_OF = "dqv"  # every arm's environment is built as this algorithm's entry says
 FRAME_BUFFER = "__import__('sb3_dqv').FrameReplayBuffer"  # the zoo evaluates this in a namespace of its own
 
-OFF_FOR_ALL = {"prioritized_replay": False, "precision": "float32", "advantage_learning": 0}  # the defaults of every class
+OFF_FOR_ALL = {"prioritized_replay": False, "precision": "float32", "advantage_learning": 0}  # unless a study names them
 DQN_HAS_ONLY = {"loss": "huber", "scale_rewards": False, **OFF_FOR_ALL}
 BY_OBSERVATION_SPACE = tuple(defaults.FOR_VECTORS)  # None stands for our default, also in an entry for DQN
 # A report must name an arm alike with and without the module that registers a user's algorithm, so only ours have a label.
@@ -114,9 +114,12 @@ def _merge(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
 
 
 def implied_by(preset: str) -> dict[str, Any]:
-    """Switches off defaults that only our classes have: those for networks, and without a preset the others too."""
+    """
+    Switches off defaults that only our classes have: those for networks, and without a preset the others too. The precision
+    is fixed, or it would depend on the machine that a run lands on.
+    """
     bare = {"scale_rewards": False, "batch_size": known_keys("dqn")["batch_size"]} if preset == NO_PRESET else {}
-    return {"policy_kwargs": dict.fromkeys(defaults.POLICY_ARGUMENTS, False), **bare}
+    return {"policy_kwargs": dict.fromkeys(defaults.POLICY_ARGUMENTS, False), "precision": "float32", **bare}
 
 
 def spelled_out(algo: str, entry: dict[str, Any], implied: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ atari:
   exploration_steps: 1000000
   loss: huber
   scale_rewards: false
+  precision: float32
   learning_rate: 2.5e-4
   max_grad_norm: .inf
   # eps is 0.01 / 32², for a loss that is a batch mean. RMSpropTFLike adds it inside the square root, as DeepMind does.
