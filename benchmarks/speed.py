@@ -133,13 +133,18 @@ def time_one_run(agent: str, workload: Workload, device: str, scale: float) -> d
     return {"steps_per_second": steps / (time.perf_counter() - start), "updates": model._n_updates - updates_before}
 
 
-def peak_gflops() -> float:
-    """The best rate of a large matrix product on all cores, by PyTorch or by NumPy, which no update can beat."""
+def peak_gflops() -> dict[str, int]:
+    """The best rates of a large matrix product on all cores, by PyTorch or by NumPy, which no update can beat."""
     import torch as th
 
+    from sb3_dqv.learning import cpu
+
+    def rate(matrix: Any) -> int:
+        return round(2 * 1024**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=30)) / 1e9)
+
     matrix = th.randn(1024, 1024)
-    seconds = min(min(timeit.repeat(lambda m=m: m @ m, number=1, repeat=30)) for m in (matrix, matrix.numpy()))
-    return 2 * 1024**3 / seconds / 1e9
+    rounded = {"bfloat16": rate(matrix.bfloat16())} if cpu.choose().can_use_bfloat16(matrix.device) else {}
+    return {"float32": max(rate(matrix), rate(matrix.numpy())), **rounded}
 
 
 def main() -> None:
@@ -172,7 +177,7 @@ def main() -> None:
                     header = [] if file.tell() else [("workload", "agent", "device", "steps_per_second")]
                     csv.writer(file).writerows([*header, *((workload, agent, args.device, value) for value in values)])
     if args.device == "cpu":
-        print(f"Matrix-product peak: {peak_gflops():.0f} GFLOP/s")
+        print(f"Matrix-product peak in GFLOP/s: {peak_gflops()}")
 
 
 if __name__ == "__main__":
