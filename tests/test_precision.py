@@ -9,8 +9,10 @@ import torch as th
 from agreement import BOARDS, IMAGES, VECTORS, InARow, Sprite, by_learner, make, twin
 from gymnasium import spaces
 from helpers import assert_same_weights
+from stable_baselines3.common.torch_layers import NatureCNN
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from sb3_dqv import DDQN, DQV, DQVMax
 from sb3_dqv.algorithms.storage import read_model_header
@@ -146,6 +148,17 @@ def test_the_default_follows_the_hardware_and_the_network(space, policy_kwargs, 
     policy = "MlpPolicy" if space is VECTORS else "CnnPolicy"
     model = DQV(policy, envs.Spaced(space), policy_kwargs=policy_kwargs, device="cpu").learn(4)
     assert model.chosen_precision == model.logger.name_to_value["train/precision"] == chosen
+
+
+def test_the_default_leaves_a_users_own_code_in_float32(monkeypatch):
+    class Checkpointed(NatureCNN):
+        def forward(self, images):
+            return self.linear(checkpoint(self.cnn, images, use_reentrant=False))
+
+    monkeypatch.setattr(CpuBackend, "can_use_bfloat16", lambda *_: True)
+    kwargs = {"policy_kwargs": {"features_extractor_class": Checkpointed}, "learning_starts": 8, "batch_size": 2}
+    model = DQV("CnnPolicy", envs.Spaced(FRAMES), device="cpu", **kwargs).learn(16)
+    assert (model.chosen_precision, model._n_updates) == ("float32", 2)
 
 
 def test_a_precision_that_is_set_later_counts_from_the_next_call():

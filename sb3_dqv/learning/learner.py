@@ -92,10 +92,10 @@ class Learner:
         self.wanted_precision = wanted
         if wanted != "auto":
             return wanted
-        # On a GPU, networks of these sizes wait for launches, and converting adds more of them.
-        is_possible = policy.device.type == "cpu" and self.backend.can_use_bfloat16(policy.device)
-        gains = is_possible and precision.gains_from_bfloat16(policy.q_net, policy.observation_space)
-        return "bfloat16" if gains else "float32"
+        backend, network = self.backend, policy.q_net
+        gains = backend.can_use_bfloat16(policy.device) and precision.gains_from_bfloat16(network, policy.observation_space)
+        # A user's own code may rely on one type, as gradient checkpointing does.
+        return "bfloat16" if gains and backend.knows(network) else "float32"
 
     def weights_were_replaced(self, policy: DQVPolicy) -> None:
         """Fused optimisers take for granted that their statistics lie in memory as their weights do. A file's may not."""

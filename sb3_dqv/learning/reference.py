@@ -91,6 +91,10 @@ class Backend:
             nn.utils.clip_grad_norm_(weights_of(optimizer), max_grad_norm)
         optimizer.step()
 
+    def knows(self, network: nn.Module) -> bool:
+        """True if this back end has its own way to run every layer of the network."""
+        return False
+
     def can_use_bfloat16(self, device: th.device) -> bool:
         """True if the hardware has instructions for it."""
         return device.type == "cuda" and th.cuda.is_bf16_supported(including_emulation=False)

@@ -148,6 +148,9 @@ class CpuBackend(Backend):
         if not stepped:
             super().step(optimizer, max_grad_norm)
 
+    def knows(self, network: nn.Module) -> bool:
+        return self.program_of(network) is not None
+
     def can_use_bfloat16(self, device: th.device) -> bool:
         has_kernels = th.backends.mkldnn.is_available() and bool(th.backends.mkldnn.enabled)
         return has_kernels and getattr(th.cpu, "_is_avx512_bf16_supported", bool)()
