@@ -24,6 +24,7 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 GLOBAL_HOOKS = [getattr(modules, f"_global{name}") for name in HOOKS]
 REPLACEABLE = ("forward", "extract_features", "_compiled_call_impl")
 ACTIVATIONS = (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid)
+TO_PIXELS = {None: lambda x: x[..., None], 0: lambda x: x.transpose(0, 2, 3, 1), 2: lambda x: x}  # by the channels' axis
 USES_PER_RETRY = 1000
 
 
@@ -94,19 +95,21 @@ def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis, lar
         return [lambda obs, _: (inputs(obs).reshape(len(obs), -1).astype(np.float32, copy=False), None), *first]
     axis = layers.pop(0).axis if type(layers[0]) is Planes else 0
     _require(type(layers[0]) is nn.Conv2d)
-    stretch = _stretch(layers, large, is_first=True) if layers[0] in large else None
-    convolution: Any = stretch or _convolution(layers.pop(0), is_first=True)
-    if axis == 0 and (centering is not None or preprocessor.divides):
-        line = (lambda: (1 / 255, None)) if centering is None else (lambda: (centering.scale.item(), centering.shift))
-        if stretch:
-            return [lambda obs, _: (frames.on_line(frames.interleaved(obs), *line()), None), stretch]
+    are_frames = axis == 0 and (centering is not None or preprocessor.divides)
+    line = (lambda: (1 / 255, None)) if centering is None else (lambda: (centering.scale.item(), centering.shift))
+
+    def pixels(obs: np.ndarray, taped: bool) -> tuple[np.ndarray, None]:
+        return frames.on_line(frames.interleaved(obs), *line()) if are_frames else TO_PIXELS[axis](inputs(obs)), None
+
+    if layers[0] in large:
+        return [pixels, _stretch(layers, large, is_first=True)]
+    convolution = _convolution(layers.pop(0), is_first=True)
+    if are_frames:
         return [frames.first_convolution(convolution, analysis, line)]
-    to_pixels = {None: lambda x: x[..., None], 0: lambda x: x.transpose(0, 2, 3, 1), 2: lambda x: x}[axis]
-    found: list[steps.Step] = [lambda obs, _: (to_pixels(inputs(obs)), None)]
-    if not stretch and len(layers) > 1 and type(layers[0]) is nn.ReLU and _is_flatten(layers[1]):
+    if len(layers) > 1 and type(layers[0]) is nn.ReLU and _is_flatten(layers[1]):
         del layers[1]
-        return [*found, flat_convolution(convolution)]
-    return [*found, convolution]
+        return [pixels, flat_convolution(convolution)]
+    return [pixels, convolution]
 
 
 def _steps(network: Any, analysis: frames.Analysis, precision: str) -> list[steps.Step]:
