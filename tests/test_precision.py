@@ -20,6 +20,7 @@ from sb3_dqv.learning import precision
 from sb3_dqv.learning.cpu import backend as cpu_backend
 from sb3_dqv.learning.cpu.backend import CpuBackend
 from sb3_dqv.learning.reference import Backend
+from sb3_dqv.policies import CnnPolicy
 
 FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 WIDE = {
@@ -150,14 +151,19 @@ def test_the_default_follows_the_hardware_and_the_network(space, policy_kwargs, 
     assert model.chosen_precision == model.logger.name_to_value["train/precision"] == chosen
 
 
-def test_the_default_leaves_a_users_own_code_in_float32(monkeypatch):
+@pytest.mark.parametrize("where", ["both", "only V"])
+def test_the_default_leaves_a_users_own_code_in_float32(where, monkeypatch):
     class Checkpointed(NatureCNN):
         def forward(self, images):
             return self.linear(checkpoint(self.cnn, images, use_reentrant=False))
 
+    class OwnV(CnnPolicy):
+        def make_v_net(self):
+            return self.blueprint.v_net(Checkpointed(FRAMES))
+
     monkeypatch.setattr(CpuBackend, "can_use_bfloat16", lambda *_: True)
-    kwargs = {"policy_kwargs": {"features_extractor_class": Checkpointed}, "learning_starts": 8, "batch_size": 2}
-    model = DQV("CnnPolicy", envs.Spaced(FRAMES), device="cpu", **kwargs).learn(16)
+    policy, kwargs = (CnnPolicy, {"features_extractor_class": Checkpointed}) if where == "both" else (OwnV, {})
+    model = DQV(policy, envs.Spaced(FRAMES), policy_kwargs=kwargs, learning_starts=8, batch_size=2, device="cpu").learn(16)
     assert (model.chosen_precision, model._n_updates) == ("float32", 2)
 
 

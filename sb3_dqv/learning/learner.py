@@ -58,6 +58,10 @@ class _Fit(NamedTuple):
     loss: Callable[[th.Tensor, th.Tensor, Batch], th.Tensor]
 
 
+def _trained(policy: DQVPolicy) -> list[nn.Module]:
+    return [policy.q_net, policy.v_net] if policy.with_v else [policy.q_net]
+
+
 def _scaled(policy: DQVPolicy, *names: str) -> list[Any]:
     networks = (getattr(policy, name, None) for name in names)
     return [network for network in networks if isinstance(getattr(network, "scale", None), OutputScale)]
@@ -92,10 +96,10 @@ class Learner:
         self.wanted_precision = wanted
         if wanted != "auto":
             return wanted
-        backend, network = self.backend, policy.q_net
-        gains = backend.can_use_bfloat16(policy.device) and precision.gains_from_bfloat16(network, policy.observation_space)
+        backend, space = self.backend, policy.observation_space
+        gains = backend.can_use_bfloat16(policy.device) and precision.gains_from_bfloat16(policy.q_net, space)
         # A user's own code may rely on one type, as gradient checkpointing does.
-        return "bfloat16" if gains and backend.knows(network) else "float32"
+        return "bfloat16" if gains and all(map(backend.knows, _trained(policy))) else "float32"
 
     def weights_were_replaced(self, policy: DQVPolicy) -> None:
         """Fused optimisers take for granted that their statistics lie in memory as their weights do. A file's may not."""
@@ -188,7 +192,7 @@ class Learner:
     def training(self, policy: DQVPolicy, batch_size: int) -> AbstractContextManager[None]:
         """Encloses a call of ``learn``."""
         is_pair = policy.with_v and not self.shares_weights(policy)
-        return self.backend.training([policy.q_net, policy.v_net] if policy.with_v else [policy.q_net], batch_size, is_pair)
+        return self.backend.training(_trained(policy), batch_size, is_pair)
 
     def _prepare_units(self, rule: Rule, rewards: th.Tensor) -> bool:
         """Find a first unit if there is none, and say whether this update fits it. Reading it makes a GPU wait."""
