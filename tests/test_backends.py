@@ -191,6 +191,17 @@ def test_a_change_in_the_middle_of_a_run_counts_at_once(change):
     assert_updates_agree(model, other, by_learner, 2)
 
 
+@pytest.mark.parametrize("padding_mode", ["circular", "replicate"])
+def test_a_layers_setting_counts_at_once_too(padding_mode):
+    model = make(DQV, BOARDS[0], {"architecture": "pooled-board"})
+    boards = model.replay_buffer.sample(8).observations.numpy()
+    before = model.q_values(boards)
+    next(layer for layer in model.q_net.modules() if type(layer) is nn.Conv2d).padding_mode = padding_mode
+    after = model.q_values(boards)
+    np.testing.assert_allclose(after, twin(model).q_values(boards), atol=1e-5)
+    assert np.abs(after - before).max() > 1e-4
+
+
 def test_a_hook_on_all_modules_is_called():
     model, seen = DQV("MlpPolicy", envs.Walk()).learn(120), []
     with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):

@@ -18,15 +18,29 @@ class Descent(NamedTuple):
     losses: th.Tensor  # (batch, 1)
 
 
-def _own_copy(obs: Any) -> Any:
+def own_copy(obs: Any) -> Any:
     """A user's layer may write into its input or ``view`` it, and Q and V are given the same states."""
     if isinstance(obs, dict):
-        return {key: _own_copy(entry) for key, entry in obs.items()}
+        return {key: own_copy(entry) for key, entry in obs.items()}
     return obs.clone(memory_format=th.contiguous_format)
 
 
 def weights_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def clip(weights: list[th.Tensor], max_grad_norm: float) -> None:
+    if max_grad_norm != math.inf:
+        nn.utils.clip_grad_norm_(weights, max_grad_norm)
+
+
+def gradients_by_autograd(network: nn.Module, obs: Any, at_outputs: th.Tensor) -> list[th.Tensor | None]:
+    """One for each weight, from a new forward pass. If gradients are enabled, a loss can differentiate these too."""
+    weights, create_graph = list(network.parameters()), th.is_grad_enabled()
+    with th.enable_grad():
+        outputs, free = network(own_copy(obs)), [weight for weight in weights if weight.requires_grad]
+    found = iter(th.autograd.grad(outputs, free, at_outputs, create_graph=create_graph, allow_unused=True))
+    return [next(found) if weight.requires_grad else None for weight in weights]
 
 
 class Backend:
@@ -50,13 +64,13 @@ class Backend:
 
     def evaluate(self, network: nn.Module, obs: Any, precision: str) -> th.Tensor:
         """``network(obs)``, for a target."""
-        return run_in(precision, network, _own_copy(obs))
+        return run_in(precision, network, own_copy(obs))
 
     def values(self, network: nn.Module, obs: Any, device: th.device) -> np.ndarray:
         """The same for acting, in float32, from tensors or from arrays as an environment gives them."""
         is_tensor = isinstance(next(iter(obs.values())) if isinstance(obs, dict) else obs, th.Tensor)
         with th.no_grad():
-            return network(_own_copy(obs if is_tensor else obs_as_tensor(obs, device))).cpu().numpy()
+            return network(own_copy(obs if is_tensor else obs_as_tensor(obs, device))).cpu().numpy()
 
     def forward(
         self, networks: Sequence[nn.Module], obs: Any, precision: str, set_mode: Callable[[], None]
@@ -67,7 +81,7 @@ class Backend:
         :param set_mode: To be called before a network that may have a training mode
         """
         set_mode()
-        return [run_in(precision, network, _own_copy(obs)) for network in networks]
+        return [run_in(precision, network, own_copy(obs)) for network in networks]
 
     def descend(self, descents: Sequence[Descent], weights: th.Tensor, max_grad_norm: float) -> None:
         """Let each optimiser take one step on the sum of ``weights · losses``, once all gradients are known."""
@@ -87,8 +101,7 @@ class Backend:
         optimizer.zero_grad()
 
     def step(self, optimizer: th.optim.Optimizer, max_grad_norm: float) -> None:
-        if max_grad_norm != math.inf:
-            nn.utils.clip_grad_norm_(weights_of(optimizer), max_grad_norm)
+        clip(weights_of(optimizer), max_grad_norm)
         optimizer.step()
 
     def knows(self, network: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """
 The CPU's back end: the same layers through faster kernels, with less of PyTorch's bookkeeping.
 
-It is the only place that uses PyTorch's private names. On a version where they do not fit, the reference runs.
+It uses private names of PyTorch. On a version where they do not fit, the reference runs.
 """
 
 import functools

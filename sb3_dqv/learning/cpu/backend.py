@@ -12,13 +12,13 @@ from torch.utils.hooks import RemovableHandle
 
 from sb3_dqv.learning.cpu import adam, cores
 from sb3_dqv.learning.cpu.frames import Analysis
-from sb3_dqv.learning.cpu.program import Program, as_taped, something_watches
+from sb3_dqv.learning.cpu.program import Program, as_taped
 from sb3_dqv.learning.reference import Backend, Descent
+from sb3_dqv.learning.watching import Watches, have_hooks
 
 # In weights or multiplications, times batch size. Below them, handing work to another thread costs more than it saves.
 WORTH_A_THREAD = 3_000_000
 WORTH_SPLITTING = 10_000_000
-MAX_PROGRAMS = 12
 # What our losses consist of. Only autograd's engine can undo broadcasting, so the second two count only with a scalar.
 CHAINED = {f"{name}Backward0" for name in ("MseLoss", "SmoothL1Loss", "Gather")}
 SCALINGS = {"MulBackward0", "DivBackward0"}
@@ -30,22 +30,13 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self) -> None:
-        self._programs: dict[tuple[nn.Module, str], Program] = {}
-        self._analysis = Analysis()
+        self.program_of = Watches(partial(Program, analysis=Analysis())).of
         self._helper: cores.Helper | None = None
         self._is_small = False  # PyTorch's other threads would only spin, and starve other processes
         self._n_hooks = 0  # that PyTorch had ever registered at the latest forward pass
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
-
-    def program_of(self, network: nn.Module, precision: str = "float32") -> Program | None:
-        program = self._programs.get((network, precision))
-        if program is None or not program.is_current():
-            if len(self._programs) > MAX_PROGRAMS:
-                self._programs.clear()
-            program = self._programs[network, precision] = Program(network, self._analysis, precision)
-        return program if program.steps and not something_watches() else None
 
     @contextlib.contextmanager
     def training(self, networks: Sequence[nn.Module], batch_size: int, in_pairs: bool) -> Iterator[None]:
@@ -134,7 +125,7 @@ class CpuBackend(Backend):
             or self._n_hooks != RemovableHandle.next_id
         ):
             return None
-        return None if any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights) else [*chain, (node, 0)]
+        return None if have_hooks(weights) else [*chain, (node, 0)]
 
     def zero_grad(self, optimizer: th.optim.Optimizer) -> None:
         if not adam.is_stock(optimizer):

@@ -1,36 +1,26 @@
-"""A network of known layers as a list of steps, which notices whatever would make it wrong."""
+"""A network of known layers as a list of steps."""
 
 import math
 from itertools import takewhile
-from operator import getitem
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch import nn
-from torch.nn.modules import module as modules
 
+from sb3_dqv.learning.chains import layers_of
 from sb3_dqv.learning.cpu import bfloat16, frames, steps
-from sb3_dqv.learning.cpu.chains import layers_of
 from sb3_dqv.learning.cpu.convolutions import Convolution, flat_convolution
 from sb3_dqv.learning.precision import large_layers
+from sb3_dqv.learning.reference import gradients_by_autograd
+from sb3_dqv.learning.watching import ACTIVATIONS, Watch, is_untouched
 from sb3_dqv.networks.architectures import Planes
 from sb3_dqv.networks.centering import Centering
 from sb3_dqv.networks.heads import AdvantageHead, OutputScale
 from sb3_dqv.networks.value import ValueNetwork
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-GLOBAL_HOOKS = [getattr(modules, f"_global{name}") for name in HOOKS]
-REPLACEABLE = ("forward", "extract_features", "_compiled_call_impl")
-ACTIVATIONS = (nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid)
 TO_PIXELS = {None: lambda x: x[..., None], 0: lambda x: x.transpose(0, 2, 3, 1), 2: lambda x: x}  # by the channels' axis
-USES_PER_RETRY = 1000
-
-
-def something_watches() -> bool:
-    """True while a hook applies to every module, or autocasting or a mode to every operation."""
-    return any(GLOBAL_HOOKS) or th._C._is_any_autocast_enabled() or th._C._is_torch_function_mode_enabled()
 
 
 class _Unknown(Exception):
@@ -114,11 +104,8 @@ def _first_steps(network: Any, layers: list[Any], analysis: frames.Analysis, lar
 
 def _steps(network: Any, analysis: frames.Analysis, precision: str) -> list[steps.Step]:
     _require(type(network) is ValueNetwork and type(network.scale) is OutputScale)
-    for own in map(vars, network.modules()):
-        _require(not any(own[name] for name in HOOKS) and own.keys().isdisjoint(REPLACEABLE))
-    for tensor in (*network.parameters(), *network.buffers()):
-        _require(type(tensor) in (nn.Parameter, th.Tensor) and tensor.is_cpu and tensor.dtype == th.float32)
-        _require(tensor.is_contiguous())
+    _require(is_untouched(network, "cpu"))
+    _require(all(each.dtype == th.float32 and each.is_contiguous() for each in (*network.parameters(), *network.buffers())))
     layers = [*layers_of(network.features_extractor), *layers_of(network.head)]
     # A layer that is used twice, or weights that none of these layers has, would break this.
     _require([id(weight) for layer in layers for weight in layer.parameters()] == list(map(id, network.parameters())))
@@ -150,47 +137,25 @@ def _steps(network: Any, analysis: frames.Analysis, precision: str) -> list[step
     return [*found, steps.scale(network.scale)]
 
 
-class Program:
+class Program(Watch):
     """
     :param network: Any module. If it has a layer that is not known, or a hook, ``steps`` is empty.
-    :param analysis: Shared by the programs of one agent
     :param precision: Of its large layers
+    :param analysis: Shared by the programs of one agent
     """
 
-    def __init__(self, network: nn.Module, analysis: frames.Analysis, precision: str) -> None:
+    def __init__(self, network: nn.Module, precision: str, analysis: frames.Analysis) -> None:
         try:
             self.steps = _steps(network, analysis, precision)
         except _Unknown:
             self.steps = []
-        self.network, self.weights = network, list(network.parameters())
+        super().__init__(network, bool(self.steps))
         self.size = sum(map(th.numel, self.weights)) if self.steps else 0
-        known = [vars(module) for module in network.modules()] if self.steps else []
-        self._dicts = [*known, *(own[name] for own in known for name in HOOKS)]
-        self._children = [own["_modules"] for own in known if own["_modules"]]
-        holders = [own[kind] for own in known for kind in ("_parameters", "_buffers")]
-        places = [(holder, name) for holder in holders for name, tensor in holder.items() if tensor is not None]
-        self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
-        self._children_then, self._state_then = [dict(children) for children in self._children], self._state()
-        self._n_uses = 0
 
     def most_multiplications(self) -> int:
         """For one observation. A convolution uses each weight once for each pixel, or less."""
         n_pixels = math.prod(sorted(self.network.observation_space.shape or ())[-2:])  # type: ignore[arg-type]
         return sum(weight.numel() * (n_pixels if weight.dim() == 4 else 1) for weight in self.weights)
-
-    def _state(self) -> tuple[list[int], ...]:
-        """Changes with a new hook or method, and with a tensor that is replaced or given other memory."""
-        tensors: list[Any] = list(map(getitem, self._holders, self._names))
-        return list(map(len, self._dicts)), list(map(id, tensors)), list(map(th.Tensor.data_ptr, tensors))
-
-    def is_current(self) -> bool:
-        if not self.steps:  # stepping aside is always right, so look again only now and then
-            self._n_uses += 1
-            return self._n_uses < USES_PER_RETRY
-        try:
-            return self._children == self._children_then and self._state() == self._state_then
-        except (KeyError, TypeError):  # a tensor has gone
-            return False
 
     def forward(self, x: np.ndarray, tape: list[steps.Back] | None = None) -> np.ndarray:
         """:param tape: Receives the way back"""
@@ -224,11 +189,9 @@ class Taped(th.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: th.Tensor) -> tuple[Any, ...]:
-        if not th.is_grad_enabled():
-            return None, *Program.unwind(ctx.tape, gradient)
-        weights = [weight for weight in ctx.program.weights if weight.requires_grad]  # a loss differentiates this gradient
-        found = iter(th.autograd.grad(ctx.program.network(ctx.obs), weights, gradient, create_graph=True))
-        return None, *(next(found) if weight.requires_grad else None for weight in ctx.program.weights)
+        if th.is_grad_enabled():  # a loss differentiates this gradient
+            return None, *gradients_by_autograd(ctx.program.network, ctx.obs, gradient)
+        return None, *Program.unwind(ctx.tape, gradient)
 
 
 as_taped = super(th.autograd.Function, Taped).apply  # without the Python that serves torch.func
