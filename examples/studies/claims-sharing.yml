@@ -1,5 +1,5 @@
 # Fig. 3 of the DQV paper, on MinAtar. The arm with separate networks is DQV of claims-minatar.yml, whose settings these are.
-# Cost: 30 runs, about 5 core-hours.
+# Cost: 30 runs, about 7 core-hours.
 title: "Fig. 3 on MinAtar: what Q and V may share"
 algos: [dqv]
 envs: [MinAtar/Breakout-v1, MinAtar/Seaquest-v1]
