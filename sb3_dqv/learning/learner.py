@@ -9,7 +9,7 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_dqv.learning import cpu, cuda, precision, units
+from sb3_dqv.learning import cpu, precision, units
 from sb3_dqv.learning.batch import Batch, as_column
 from sb3_dqv.learning.reference import Backend, Descent, weights_of
 from sb3_dqv.networks.heads import OutputScale
@@ -81,7 +81,7 @@ class Learner:
     """
 
     def __init__(self, device: th.device) -> None:
-        self.backend = cpu.choose() if device.type == "cpu" else cuda.choose(device) if device.type == "cuda" else Backend()
+        self.backend: Backend = cpu.choose() if device.type == "cpu" else Backend()
         self.device, self._has_unit = device, False
         self.wanted_precision = ""  # at the latest choice
         self._mean = th.empty(0)

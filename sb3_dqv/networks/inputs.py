@@ -1,6 +1,6 @@
 """From observations to the inputs of a network."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch as th
@@ -37,25 +37,15 @@ class Preprocessor:
                 th.where(bounded, 2 / (high - low), 1).float(),
             )
         self.only_converts = not self.divides and self.parts is self.start is self.line is None
-        self._copies: dict[th.device, list[th.Tensor]] = {}
-
-    def _on(self, device: th.device, *constants: th.Tensor) -> Sequence[th.Tensor]:
-        """They go to a device once: a CUDA graph cannot copy from the host's ordinary memory."""
-        if device.type == "cpu" or th.compiler.is_compiling():  # an exporter's tensors must not be kept
-            return [constant.to(device) for constant in constants]
-        if device not in self._copies:
-            with th.inference_mode(False):
-                self._copies[device] = [constant.to(device) for constant in constants]
-        return self._copies[device]
 
     def __call__(self, obs: Any) -> Any:
         if self.parts is not None:
             return {key: self.parts[key](entry) for key, entry in obs.items()}
         if self.start is not None:
-            return preprocess_obs(obs.long() - self._on(obs.device, self.start)[0], self.space)
+            return preprocess_obs(obs.long() - self.start.to(obs.device, non_blocking=True), self.space)
         if self.divides:
             return obs.to(th.float32, copy=True).div_(255.0)
         if self.line is not None:
-            shift, scale = self._on(obs.device, *self.line)
+            shift, scale = (part.to(obs.device, non_blocking=True) for part in self.line)
             return th.addcmul(shift, obs.float(), scale)
         return obs.float()
